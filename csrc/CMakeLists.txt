@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.18)
+project(fastops LANGUAGES CXX)
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE TORCH_DIR
+  OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_library(TORCH_CPU torch_cpu PATHS "${TORCH_DIR}/lib" NO_DEFAULT_PATH REQUIRED)
+
+# One whole library for each instruction set, of which Python loads one. Linked together, they
+# would share one copy of each inline function, perhaps the AVX-512 one.
+function(add_kernels isa)
+  add_library(${isa} MODULE operands.cpp softmax.cpp)
+  set_target_properties(${isa} PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden)
+  target_compile_features(${isa} PRIVATE cxx_std_20)
+  target_compile_definitions(${isa} PRIVATE TORCH_TARGET_VERSION=0x020b000000000000)
+  target_compile_options(${isa} PRIVATE -O2 -ffp-contract=fast -Wall -Wextra -Wno-psabi ${ARGN})
+  # Without these, GCC on x86 emits one exp after another, and their latencies add up.
+  target_compile_options(${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fschedule-insns -fsched-pressure>)
+  target_include_directories(${isa} SYSTEM PRIVATE "${TORCH_DIR}/include")
+  target_link_libraries(${isa} PRIVATE "${TORCH_CPU}")
+  # Outside the package, so that a checkout that shadows the package still finds them.
+  install(TARGETS ${isa} DESTINATION _fastops_cpu)
+endfunction()
+
+add_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
