@@ -1,0 +1,1 @@
+"""Triton kernels. Importing a module of this package imports Triton, so it happens on first use."""
