@@ -1,0 +1,51 @@
+"""Checks that the families share. The exception types are those that torch raises."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, *HALVES, torch.float64)
+
+
+def math_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that sums are kept in."""
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def check_float(op: str, name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOATS:
+        raise NotImplementedError(
+            f"fastops.{op}: {name} must be float16, bfloat16, float32 or float64, but is {dtype}"
+        )
+
+
+def check_alike(op: str, **tensors: Tensor) -> None:
+    (name, tensor), (other_name, other) = tensors.items()
+    for attribute in ("shape", "dtype", "device"):
+        value, other_value = getattr(tensor, attribute), getattr(other, attribute)
+        if value != other_value:
+            raise RuntimeError(
+                f"fastops.{op}: {name} and {other_name} must have the same {attribute}, "
+                f"but have {value} and {other_value}"
+            )
+
+
+def wrap_dim(op: str, dim: int, rank: int) -> int:
+    """Counts `dim` from the front. As in torch, a 0-d tensor has one axis for this purpose."""
+    axes = rank or 1
+    if not -axes <= dim < axes:
+        raise IndexError(
+            f"fastops.{op}: dim must be in [{-axes}, {axes - 1}] for a {rank}-d tensor, "
+            f"but is {dim}"
+        )
+    return dim % axes
+
+
+def wrap_dims(op: str, dims: Sequence[int], rank: int) -> list[int]:
+    """Sorted, and counted from the front. No dims means all of them."""
+    wrapped = sorted(wrap_dim(op, dim, rank) for dim in dims)
+    if len(set(wrapped)) < len(wrapped):
+        raise RuntimeError(f"fastops.{op}: dim must not repeat an axis, but is {list(dims)}")
+    return wrapped or list(range(rank or 1))

@@ -1,0 +1,148 @@
+"""Registers kernels and operators with torch's dispatcher.
+
+A kernel is a private op that only computes; compiled graphs call it directly. An operator is
+what users call: it checks its arguments, carries the derivatives, and calls kernels.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd import forward_ad
+
+_LIBRARY = torch.library.Library("fastops", "DEF")
+
+# The Triton implementation of each kernel, by the kernel's name.
+TRITON_KERNELS: dict[str, Callable[..., Tensor]] = {}
+
+
+def _define(schema: str, *tags: torch.Tag) -> tuple[str, Any]:
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    return name, getattr(torch.ops.fastops, name).default
+
+
+def define_kernel(family: str, schema: str, fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Kernel `_name` is registered for the CPU by `csrc`, and is `_cuda.family.name` on CUDA."""
+    # Kernels take any strides, so Inductor need not restore those of eager mode.
+    name, op = _define(schema, torch.Tag.flexible_layout)
+
+    @functools.cache
+    def load() -> Callable[..., Tensor]:
+        return getattr(importlib.import_module(f"fastops._cuda.{family}"), name.removeprefix("_"))
+
+    TRITON_KERNELS[name] = lambda *args: load()(*args)
+    _LIBRARY.impl(name, TRITON_KERNELS[name], "CUDA")
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    return op
+
+
+@functools.cache
+def _backend_is_next(raw_keyset: int) -> bool:
+    """Whether nothing but the CPU or CUDA kernel is left to dispatch to after autograd."""
+    remaining = DispatchKeySet.from_raw_repr(raw_keyset) & torch._C._after_autograd_keyset
+    return remaining.highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA)
+
+
+class Operator:
+    """An op whose first argument is a tensor and whose result is one. Constructing registers it.
+
+    Every method after `check` receives the arguments that `check` returns.
+    """
+
+    def __init__(self, schema: str) -> None:
+        self.name, self.op = _define(schema)
+        for key in ("CPU", "CUDA"):
+            _LIBRARY.impl(self.name, self._on_backend, key)
+        _LIBRARY.impl(self.name, self._on_other_backends, "CompositeExplicitAutograd")
+        _LIBRARY.impl(self.name, self._on_autograd, "Autograd", with_keyset=True)
+        _LIBRARY.impl(self.name, self._on_autocast, "AutocastCUDA")
+        torch.library.register_fake(self.op, self._on_fake, lib=_LIBRARY)
+        torch.library.register_vmap(self.op, self._on_vmap, lib=_LIBRARY)
+        self._function = self._autograd_function()
+
+    check: Callable[..., tuple[Any, ...]]
+    """Raises for bad arguments; returns them all, normalised. Takes the schema's defaults."""
+
+    run: Callable[..., Tensor]
+    """Computes the result with our kernels."""
+
+    reference: Callable[..., Tensor]
+    """Computes the result with torch's ops, for other devices, complex input and `torch.func`."""
+
+    batched: Callable[..., Tensor]
+    """The vmap rule. Takes unchecked arguments, every tensor with the batch as its first axis."""
+
+    def fake(self, *args: Any) -> Tensor:
+        return self.run(*args)
+
+    def autocast(self, *args: Any) -> tuple[Any, ...]:
+        """The arguments under CUDA autocast. Takes them unchecked."""
+        return args
+
+    def save(self, ctx: Any, result: Tensor, *args: Any) -> None:
+        ctx.save_for_backward(*(a for a in args if isinstance(a, Tensor)))
+        ctx.options = [a for a in args if not isinstance(a, Tensor)]
+
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        """The gradients of the leading tensor arguments; by default, those of `reference`."""
+        _, pull_back = torch.func.vjp(  # type: ignore[misc]
+            lambda *tensors: self.reference(*tensors, *ctx.options), *ctx.saved_tensors
+        )
+        return pull_back(grad)
+
+    def _on_backend(self, *args: Any) -> Tensor:
+        return (self.reference if args[0].is_complex() else self.run)(*self.check(*args))
+
+    def _on_other_backends(self, *args: Any) -> Tensor:
+        return self.reference(*self.check(*args))
+
+    def _on_fake(self, *args: Any) -> Tensor:
+        return (self.reference if args[0].is_complex() else self.fake)(*self.check(*args))
+
+    def _on_autocast(self, *args: Any) -> Tensor:
+        with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastCUDA)):
+            return self.op(*self.autocast(*args))
+
+    def _on_vmap(self, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
+        def batch_first(arg: Any, dim: Any) -> Any:
+            if not isinstance(arg, Tensor):
+                return arg
+            return arg.expand(info.batch_size, *arg.shape) if dim is None else arg.movedim(dim, 0)
+
+        return self.batched(*map(batch_first, args, in_dims)), 0
+
+    def _on_autograd(self, keyset: DispatchKeySet, *args: Any) -> Tensor:
+        # `torch.library.register_autograd` would drop tangents silently, fail under
+        # `torch.func.grad`, and cost several microseconds when there is nothing to record.
+        if (
+            forward_ad._current_level >= 0
+            or torch._C._are_functorch_transforms_active()
+            or args[0].is_complex()
+        ):
+            return self.reference(*self.check(*args))
+        records = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        if not records and _backend_is_next(keyset.raw_repr()):
+            return self.run(*self.check(*args))
+        return self._function.apply(keyset, *self.check(*args))
+
+    def _autograd_function(self) -> Any:
+        def forward(ctx: Any, keyset: DispatchKeySet, *args: Any) -> Tensor:
+            if _backend_is_next(keyset.raw_repr()):
+                result = self.run(*args)
+            else:
+                with torch._C._AutoDispatchBelowAutograd():
+                    result = self.op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+            self.save(ctx, result, *args)
+            return result
+
+        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+            grads = (None, *self.backward(ctx, grad))
+            return grads + (None,) * (len(ctx.needs_input_grad) - len(grads))
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        name = "Fastops" + self.name.title().replace("_", "")
+        return type(name, (torch.autograd.Function,), methods)

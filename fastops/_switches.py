@@ -1,0 +1,54 @@
+"""Which rules later compiles apply."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+from inductor_patterns import RULES, Settings
+
+_enabled = set(RULES)
+_forced: set[str] = set()
+
+
+def _resolve(names: Sequence[str], source: str) -> set[str]:
+    for name in names:
+        if name != "all" and name not in RULES:
+            raise ValueError(f"{source}: unknown rule {name!r}; the rules are {', '.join(RULES)}")
+    return set(RULES if "all" in names else names)
+
+
+def enable(*rules: str, force: bool = False) -> None:
+    """Switches the named rules on for later compiles; with no name, all of them.
+
+    With `force` they rewrite every valid match, even where that is slower. That is for tests.
+    """
+    names = _resolve(rules or ["all"], "fastops.enable")
+    _enabled.update(names)
+    (_forced.update if force else _forced.difference_update)(names)
+
+
+def disable(*rules: str) -> None:
+    """Switches the named rules off for later compiles; with no name, all of them."""
+    _enabled.difference_update(_resolve(rules or ["all"], "fastops.disable"))
+
+
+@contextlib.contextmanager
+def all_disabled() -> Iterator[None]:
+    before = set(_enabled)
+    disable()
+    try:
+        yield
+    finally:
+        _enabled.update(before)
+
+
+def settings() -> Settings:
+    return Settings(tuple(sorted(_enabled)), tuple(sorted(_forced & _enabled)))
+
+
+def _from_environment(variable: str) -> set[str]:
+    return _resolve(os.environ.get(variable, "").replace(",", " ").split(), variable)
+
+
+_enabled -= _from_environment("FASTOPS_DISABLE")
+_forced |= _from_environment("FASTOPS_FORCE")

@@ -1,0 +1,29 @@
+"""The Inductor rules of fastops. Internal: switch them with `fastops.enable` and `disable`.
+
+This module imports nothing of Inductor, so that the rules can be named before any compile.
+"""
+
+import warnings
+from typing import NamedTuple
+
+# Each rule's name, and the module whose `REWRITES` holds it.
+RULES = {
+    "log_of_softmax": "log_of_softmax",
+    "log_softmax": "softmax",
+    "softmax": "softmax",
+    "logsumexp": "softmax",
+}
+
+
+class Settings(NamedTuple):
+    enabled: tuple[str, ...]
+    forced: tuple[str, ...]
+
+
+_warned: set[str] = set()
+
+
+def warn_once(problem: str, error: Exception) -> None:
+    if problem not in _warned:
+        _warned.add(problem)
+        warnings.warn(f"fastops: {problem} ({error!r})", RuntimeWarning, stacklevel=2)

@@ -1,0 +1,119 @@
+"""Reading and editing the joint graph, whose nodes carry fake tensors."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._guards import detect_fake_mode
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from .rule import Invalid
+
+CAST = torch.ops.prims.convert_element_type.default
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def value(node: Node) -> Tensor:
+    return node.meta["val"]
+
+
+def has_shape(node: Node, shape: Iterable[int | torch.SymInt]) -> bool:
+    return statically_known_true(sym_eq(tuple(value(node).shape), tuple(shape)))
+
+
+def axes(dims: Iterable[int] | None, node: Node) -> list[int]:
+    """Sorted, and counted from the front. To a reduction, no dims means all of them."""
+    rank = value(node).dim()
+    return sorted({dim % rank for dim in dims}) if dims and rank else list(range(rank))
+
+
+def has_kernel(node: Any) -> bool:
+    """Whether `node` is a tensor that our kernels compute in, with an axis to work along."""
+    tensor = node.meta.get("val") if isinstance(node, Node) else None
+    return (
+        isinstance(tensor, Tensor)
+        and tensor.device.type in ("cpu", "cuda")
+        and tensor.dtype in (torch.float32, torch.float64, *HALVES)
+        and tensor.dim() > 0
+    )
+
+
+def before_widening(node: Node) -> Node:
+    """The 16-bit tensor of which `node` is the float32 copy, or else `node`."""
+    if node.target is CAST and value(node).dtype == torch.float32:
+        source = node.all_input_nodes[0]
+        if value(source).dtype in HALVES:
+            return source
+    return node
+
+
+def after_narrowing(node: Node) -> Node:
+    """The 16-bit copy of the float32 `node`, if that is its only use, or else `node`."""
+    if len(node.users) == 1 and value(node).dtype == torch.float32:
+        (user,) = node.users
+        if user.target is CAST and value(user).dtype in HALVES:
+            return user
+    return node
+
+
+def check_sealed(matched: Iterable[Node], result: Node) -> None:
+    """Raises unless replacing `result` makes all the other matched nodes dead."""
+    inside = {*matched, result}
+    for node in inside - {result}:
+        if not inside.issuperset(node.users):
+            raise Invalid(f"its intermediate result {node.name} is used elsewhere")
+
+
+def _erase_if_dead(node: Node) -> None:
+    if not node.users and not node._erased and not node.is_impure():
+        inputs = node.all_input_nodes
+        node.graph.erase_node(node)
+        for source in inputs:
+            _erase_if_dead(source)
+
+
+def hint(size: int | torch.SymInt) -> int | None:
+    """The size in the call being compiled; None if data decide it. Adds no guard."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def is_contiguous(node: Node) -> bool:
+    """Judged by the hints, from the last axis to the first that data decide."""
+    expected = 1
+    for size, stride in zip(value(node).shape[::-1], value(node).stride()[::-1], strict=True):
+        size_hint = hint(size)
+        if size_hint is None:
+            return True
+        if size_hint > 1 and hint(stride) != expected:
+            return False
+        expected *= max(size_hint, 1)
+    return True
+
+
+def replace(old: Node, build: Callable[[Callable[..., Node]], Node]) -> None:
+    """Replaces `old` by the contiguous `build(call)`, where `call(op, *args)` adds a node."""
+
+    def call(op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Node:
+        fake_args = torch.fx.map_arg(args, value)
+        with detect_fake_mode(value(old)):  # type: ignore[union-attr]
+            result = op(*fake_args, **kwargs)
+        with old.graph.inserting_before(old):
+            node = old.graph.call_function(op, args, kwargs)
+        # The partitioner reads the old node's tags: its pass, and whether it is checkpointed.
+        stale = ("tensor_meta", "eager_input_vals")
+        node.meta = {key: item for key, item in old.meta.items() if key not in stale}
+        node.meta["val"] = result
+        return node
+
+    new = build(call)
+    if not is_contiguous(old):
+        # Later views, and the caller, may count on the strides.
+        order = sorted(range(value(old).dim()), key=lambda d: -(hint(value(old).stride(d)) or 0))
+        back = [order.index(d) for d in range(len(order))]
+        permute, clone = torch.ops.aten.permute.default, torch.ops.aten.clone.default
+        dense = call(clone, call(permute, new, order), memory_format=torch.contiguous_format)
+        new = call(permute, dense, back)
+    old.replace_all_uses_with(new)
+    _erase_if_dead(old)

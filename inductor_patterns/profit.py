@@ -1,0 +1,103 @@
+"""Whether a graph gains by calling a kernel that Inductor cannot fuse with its neighbours.
+
+Times are counted in floors: the time to copy the bytes that the op must touch.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch._inductor.lowering import fallbacks
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from .nodes import hint, value
+
+aten = torch.ops.aten
+
+_MATMULS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+
+
+class _Machine(NamedTuple):
+    bytes_per_us: float
+    least_gain_us: float  # covers the host's cost of one more call
+
+
+_MACHINES = {"cuda": _Machine(3e6, 10), "cpu": _Machine(4e4, 20)}
+
+
+class Shape(NamedTuple):
+    """A reduction as the kernels see it, at the sizes being compiled."""
+
+    outer: int
+    n: int
+    inner: int
+    dtype: torch.dtype
+    device: str
+
+
+def _is_view(node: Node) -> bool:
+    target = node.target
+    return target in (operator.getitem, aten._unsafe_view.default) or (
+        isinstance(target, OpOverload) and target.is_view
+    )
+
+
+def _is_opaque(node: Node) -> bool:
+    """Whether Inductor calls `node` as it is, with operands and result in memory."""
+    target = node.target
+    if not isinstance(target, OpOverload):
+        return node.op != "call_function"
+    return (
+        target.namespace not in ("aten", "prims")
+        or target.overloadpacket in _MATMULS
+        or target in fallbacks
+    )
+
+
+def _is_stored(node: Node) -> bool:
+    return any(_is_stored(user) if _is_view(user) else _is_opaque(user) for user in node.users)
+
+
+def _is_in_memory(node: Node) -> bool:
+    while _is_view(node):
+        node = node.all_input_nodes[0]
+    # A convolution's result is in memory, but in a layout that Inductor has yet to choose.
+    return node.target is not aten.convolution.default and (_is_opaque(node) or _is_stored(node))
+
+
+def _bytes(node: Node) -> int:
+    return math.prod(hint(size) or 0 for size in value(node).shape) * value(node).element_size()
+
+
+def objection(
+    inputs: Sequence[Node], dims: Sequence[int], result: Node, saving: Callable[[Shape], float]
+) -> str | None:
+    """Why the graph would not gain, if it would not.
+
+    `saving` is the floors by which our kernel beats Inductor's when each stands alone.
+    """
+    x = value(inputs[0])
+    sizes = [size for size in map(hint, x.shape) if size is not None]
+    if len(sizes) < x.dim():
+        return "its size depends on the data"
+    n = math.prod(sizes[dim] for dim in dims)
+    inner = math.prod(sizes[dims[-1] + 1 :])
+    shape = Shape(math.prod(sizes) // max(n * inner, 1), n, inner, x.dtype, x.device.type)
+    machine = _MACHINES[shape.device]
+
+    saved = saving(shape) * sum(map(_bytes, (*inputs, result)))
+    if not saved:
+        return "Inductor's own kernel is as fast"
+    if saved < machine.least_gain_us * machine.bytes_per_us:
+        return "too small to repay a separate call"
+
+    # What Inductor would have kept in registers must now be written, and read back.
+    unfused = [node for node in inputs if not _is_in_memory(node)]
+    if not _is_stored(result):
+        unfused.append(result)
+    if saved - 2 * sum(map(_bytes, unfused)) < machine.least_gain_us * machine.bytes_per_us:
+        return "Inductor fuses it with its neighbours"
+    return None

@@ -1,0 +1,188 @@
+"""Sends softmax, log_softmax, logsumexp and their gradients to our kernels."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor.pattern_matcher import Match
+from torch.fx import Node
+
+from . import nodes, profit, softmax_patterns, softmax_savings
+from .nodes import value
+from .rule import Proposal, Rewrite, Stage
+
+aten = torch.ops.aten
+fastops = torch.ops.fastops
+
+
+def _reduced_axes(match: Match, x: Any) -> list[int] | None:
+    """The axes that every reduction of the match shares, if our kernels can stand in for them."""
+    root = match.output_node()
+    if not nodes.has_kernel(x):
+        return None
+    dims = nodes.axes(match.kwargs["dims"], x)
+    agree = dims == nodes.axes(match.kwargs.get("max_dims", dims), x)
+    return dims if agree and value(root).dtype == value(x).dtype else None
+
+
+def _temperature(scaling: Node) -> float | None:
+    """The temperature that `scaling` amounts to, if it is one."""
+    if scaling.target not in (aten.mul.Tensor, aten.div.Tensor):
+        return None
+    number = scaling.args[1]
+    if not isinstance(number, int | float) or not 1e-30 <= number <= 1e30:
+        return None
+    return float(number) if scaling.target is aten.div.Tensor else 1 / number
+
+
+def _before_relayout(x: Node, dim: int) -> Node:
+    """Skips softmax's contiguous copy of a channels_last input where the kernel is as quick."""
+    if x.target is aten.clone.default and value(x).is_cuda and dim == 1:
+        source = x.all_input_nodes[0]
+        channels = nodes.hint(value(source).size(1))
+        if channels and channels <= 32 and nodes.hint(value(source).stride(1)) == 1:
+            return source
+    return x
+
+
+def _propose_forward(kernel: Callable[..., Any], match: Match) -> Proposal | None:
+    x = match.kwargs["x"]
+    dims = _reduced_axes(match, x)
+    if dims is None or len(dims) != 1:
+        return None
+    scalings = [match.ctx.pattern_to_node.get(p) for p in softmax_patterns.SCALINGS.values()]
+    temperature = next((_temperature(node) for node in scalings if node), 1.0)
+    unscaled = match.kwargs.get("unscaled", x)
+    if temperature is None or unscaled not in (x, nodes.before_widening(x)):
+        return None
+    result = match.output_node()
+    nodes.check_sealed(match.nodes, result)
+
+    x = nodes.before_widening(x)
+    if value(nodes.after_narrowing(result)).dtype == value(x).dtype:
+        result = nodes.after_narrowing(result)
+    x = _before_relayout(x, dims[0])
+    arguments = (x, dims[0], value(result).dtype, temperature)
+    return Proposal(
+        value(x),
+        lambda: nodes.replace(result, lambda call: call(kernel, *arguments)),
+        profit.objection([x], dims, result, softmax_savings.forward),
+    )
+
+
+def _propose_backward(kernel: Callable[..., Any], match: Match) -> Proposal | None:
+    grad, output = match.kwargs["grad"], match.kwargs["output"]
+    dims = _reduced_axes(match, grad)
+    if dims is None or len(dims) != 1 or not _alike(grad, output):
+        return None
+    result = match.output_node()
+    nodes.check_sealed(match.nodes, result)
+
+    result = nodes.after_narrowing(result)
+    narrow = [nodes.before_widening(grad), nodes.before_widening(output)]
+    if all(value(node).dtype == value(result).dtype for node in narrow):
+        grad, output = narrow
+    temperature = _temperature(next(iter(result.users))) if len(result.users) == 1 else None
+    if temperature is not None:
+        (result,) = result.users
+    arguments = (grad, output, dims[0], value(result).dtype, temperature or 1.0)
+    return Proposal(
+        value(grad),
+        lambda: nodes.replace(result, lambda call: call(kernel, *arguments)),
+        profit.objection([grad, output], dims, result, softmax_savings.backward),
+    )
+
+
+def _alike(a: Node, b: Any) -> bool:
+    return (
+        nodes.has_kernel(b)
+        and nodes.has_shape(a, value(b).shape)
+        and (value(a).dtype, value(a).device) == (value(b).dtype, value(b).device)
+    )
+
+
+def _propose_logsumexp(match: Match) -> Proposal | None:
+    x, zero = match.kwargs["x"], match.kwargs["zero"]
+    dims = _reduced_axes(match, x)
+    if dims is None or not _is_zero(zero):
+        return None
+    result = match.output_node()
+    nodes.check_sealed(match.nodes, result)
+
+    keepdim = value(result).dim() == value(x).dim()
+    narrow = nodes.before_widening(x)
+    if value(nodes.after_narrowing(result)).dtype == value(narrow).dtype:
+        x, result = narrow, nodes.after_narrowing(result)
+    elif len(dims) == 1:
+        x = narrow
+
+    def build(call: Callable[..., Node]) -> Node:
+        if value(x).dtype == value(result).dtype and not (
+            len(dims) == 1 and nodes.is_contiguous(x)
+        ):
+            return call(fastops.logsumexp.default, x, dims, keepdim)
+        kept = call(fastops._logsumexp.default, x, dims[0], value(result).dtype)
+        return kept if keepdim else call(aten.squeeze.dims, kept, dims)
+
+    return Proposal(
+        value(x),
+        lambda: nodes.replace(result, build),
+        profit.objection([x], dims, result, softmax_savings.logsumexp),
+    )
+
+
+def _is_zero(node: Node) -> bool:
+    if node.target is aten.full.default:
+        return node.args[:2] == ([], 0)
+    return node.target is aten.scalar_tensor.default and node.args[0] == 0
+
+
+def _propose_logsumexp_backward(match: Match) -> Proposal | None:
+    """`grad * exp(x - output)`, where `output` is our logsumexp of the same `x`."""
+    grad, x, output = (match.kwargs[name] for name in ("grad", "x", "output"))
+    if not all(map(nodes.has_kernel, (grad, x, output))):
+        return None
+    forward = output
+    while forward.target in (aten.unsqueeze.default, aten.squeeze.dims):
+        forward = forward.args[0]
+    if forward.target not in (fastops.logsumexp.default, fastops._logsumexp.default):
+        return None
+    source, dims = forward.args[:2]
+    dims = [dims] if isinstance(dims, int) else dims
+    # Only with the reduced axes back in their places does `output` line up with `x`.
+    kept = [1 if d in dims else size for d, size in enumerate(value(source).shape)]
+    lined_up = nodes.has_shape(output, kept) and _alike(output, grad)
+    if source is not x or not lined_up or value(x).dtype != value(output).dtype:
+        return None
+    result = match.output_node()
+    nodes.check_sealed(match.nodes, result)
+    return Proposal(
+        value(x),
+        lambda: nodes.replace(
+            result, lambda call: call(fastops._logsumexp_backward.default, grad, x, dims)
+        ),
+        profit.objection([x], dims, result, softmax_savings.logsumexp_backward),
+    )
+
+
+def _rewrite(title: str, propose: Callable[..., Proposal | None], *kernel: Any) -> Rewrite:
+    patterns = list(getattr(softmax_patterns, title)())
+    return Rewrite(title, Stage.JOINT, patterns, functools.partial(propose, *kernel))
+
+
+# Each forward goes first: whether its result is in memory decides the backward.
+REWRITES = {
+    "softmax": [
+        _rewrite("softmax", _propose_forward, fastops._softmax.default),
+        _rewrite("softmax_backward", _propose_backward, fastops._softmax_backward.default),
+    ],
+    "log_softmax": [
+        _rewrite("log_softmax", _propose_forward, fastops._log_softmax.default),
+        _rewrite("log_softmax_backward", _propose_backward, fastops._log_softmax_backward.default),
+    ],
+    "logsumexp": [
+        _rewrite("logsumexp", _propose_logsumexp),
+        _rewrite("logsumexp_backward", _propose_logsumexp_backward),
+    ],
+}
