@@ -1,0 +1,1 @@
+"""`python -m fastops bench`: each case under eager, torch.compile and fastops, side by side."""

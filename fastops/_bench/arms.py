@@ -1,0 +1,39 @@
+"""Compiling one function with and without the rules, and proving which is which."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from .. import _switches
+
+
+def compile_arm(
+    function: Callable[..., Any], with_rules: bool, **options: Any
+) -> Callable[..., Any]:
+    """`torch.compile`, under the current switches or with every rule off."""
+    # Dynamo keeps compiled code on the code object, and would hand it to the other arm.
+    code = function.__code__.replace()
+    own = types.FunctionType(code, function.__globals__, closure=function.__closure__)
+    compiled = torch.compile(own, dynamic=False, fullgraph=True, options=options)
+    has_compiled = with_rules
+
+    def arm(*args: Any) -> Any:
+        nonlocal has_compiled
+        if has_compiled:
+            return compiled(*args)
+        has_compiled = True
+        with _switches.all_disabled():
+            return compiled(*args)
+
+    return arm
+
+
+def kernels_run(function: Callable[..., Any], *args: Any) -> list[str]:
+    """The fastops kernels that a call runs. Call `function` once before, to compile it."""
+    with profile(activities=[ProfilerActivity.CPU], acc_events=True) as recording:
+        function(*args)
+    names = {event.name for event in recording.events()}
+    return sorted(name for name in names if name.startswith("fastops::_"))

@@ -1,0 +1,60 @@
+"""The benchmark's command line."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from . import report, softmax
+from .measure import measure
+
+FAMILIES = {"softmax": softmax.cases}
+_JSON_FORMAT = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--family", choices=FAMILIES, help="default: all")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
+    parser.add_argument(
+        "--match", default="", metavar="TEXT", help="only cases with TEXT in their name or group"
+    )
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write the results to FILE too; without FILE, print them in place of the table",
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device == "cuda" and not torch.cuda.is_available():
+        sys.exit("fastops bench: --device cuda, but torch finds no GPU")
+    if options.json and not Path(options.json).parent.is_dir():
+        sys.exit(f"fastops bench: --json {options.json}: no such folder")
+    cases = [
+        case
+        for family in ([options.family] if options.family else FAMILIES)
+        for case in FAMILIES[family](device)
+        if options.match in case.name or options.match == case.group
+    ]
+    if not cases:
+        sys.exit(f"fastops bench: no case matches {options.match!r} on {device}")
+
+    results = []
+    for number, case in enumerate(cases, 1):
+        print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
+        results.append(measure(case, device))
+
+    machine = report.machine(device)
+    record = json.dumps({"format": _JSON_FORMAT, "machine": machine, "results": results}, indent=1)
+    if options.json == "-":
+        print(record)
+        return
+    print(", ".join(f"{key} {item}" for key, item in machine.items()), end="\n\n")
+    print(report.table(results))
+    if options.json:
+        Path(options.json).write_text(record + "\n")

@@ -1,0 +1,118 @@
+"""Builds the arms of one case, checks their results, and times them."""
+
+import functools
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from . import timing
+from .arms import compile_arm, kernels_run
+from .case import Case
+
+Arm = Callable[..., Tensor]
+
+# Relative to the norm of the right answer. Wide enough for stock's own rounding.
+_TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-10}
+
+
+class Result(TypedDict):
+    name: str
+    group: str
+    clock: str
+    us: dict[str, float]
+    kernels: list[str]  # that the rules put into the compiled graph
+
+
+def _with_backward(forward: Arm) -> Arm:
+    return lambda *inputs: torch.autograd.grad(forward(*inputs[:-1]), inputs[0], inputs[-1])[0]
+
+
+def _onnx_arm(operator: str, attributes: dict[str, int], x: Tensor) -> Arm:
+    import onnxruntime
+    from onnx import TensorProto, helper
+
+    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, x.shape)] for name in "xy"]
+    graph = helper.make_graph([helper.make_node(operator, ["x"], ["y"], **attributes)], "op", *ends)
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its idle threads would otherwise spin through the turns of the other arms.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
+def build_arms(case: Case, inputs: Sequence[Tensor]) -> dict[str, Arm]:
+    arms = {
+        "eager": case.stock,
+        "compile": compile_arm(case.stock, with_rules=False),
+        "compile+fastops": compile_arm(case.stock, with_rules=True),
+    }
+    if case.explicit:
+        arms["explicit"] = case.explicit
+    has_onnx = all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
+    if case.onnx and inputs[0].is_cpu and has_onnx:
+        arms["onnxruntime"] = _onnx_arm(*case.onnx, inputs[0])
+    return {name: _with_backward(arm) if case.trains else arm for name, arm in arms.items()}
+
+
+def _check(case: Case, arms: dict[str, Arm], inputs: Sequence[Tensor]) -> None:
+    def seeded(name: str, *args: Tensor) -> Tensor:
+        torch.manual_seed(0)
+        return arms[name](*args)
+
+    if case.is_random:
+        expected = seeded("compile", *inputs).double()
+    else:
+        expected = seeded("eager", *(t.double() if t.is_floating_point() else t for t in inputs))
+    for name in arms.keys() - ({"eager"} if case.is_random else set()):
+        error = ((seeded(name, *inputs) - expected).norm() / expected.norm()).item()
+        if not error <= _TOLERANCES[inputs[0].element_size()]:
+            raise AssertionError(f"{case.name}: {name} is wrong, by a relative {error:.1e}")
+
+
+def _copies(case: Case, device: str, count: int) -> dict[str, timing.Calls]:
+    """Two plain copies into mapped memory. Which of them is quicker varies with the size."""
+    buffers = [
+        torch.randn(2, math.ceil(case.floor_bytes / 512) * 64, device=device) for _ in range(count)
+    ]
+    return {
+        "copy": [functools.partial(b[1].copy_, b[0]) for b in buffers],
+        "negate": [functools.partial(torch.neg, b[0], out=b[1]) for b in buffers],
+    }
+
+
+def measure(case: Case, device: str) -> Result:
+    torch.compiler.reset()
+    on_device = device == "cuda" and not case.wall_time
+    count = 1
+    if on_device:
+        cache = torch.cuda.get_device_properties().L2_cache_size
+        count = min(math.ceil(4 * cache / case.floor_bytes), 64)
+    sets = [case.inputs(device) for _ in range(count)]
+    arms = build_arms(case, sets[0])
+    _check(case, arms, sets[0])
+
+    kernels = {name: kernels_run(arm, *sets[0]) for name, arm in arms.items()}
+    if kernels["eager"] or kernels["compile"] or not kernels.get("explicit", True):
+        raise AssertionError(f"{case.name}: the arms ran the wrong kernels: {kernels}")
+
+    calls: dict[str, Any] = {
+        name: [functools.partial(arm, *inputs) for inputs in sets] for name, arm in arms.items()
+    }
+    calls |= _copies(case, device, count)
+    us = timing.device_times(calls) if on_device else timing.wall_times(calls)
+    us["floor"] = min(us.pop("copy"), us.pop("negate"))
+    return Result(
+        name=case.name,
+        group=case.group,
+        clock="device" if on_device else "wall",
+        us={name: round(time, 2) for name, time in us.items()},
+        kernels=kernels["compile+fastops"],
+    )

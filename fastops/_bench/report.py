@@ -1,0 +1,63 @@
+"""The benchmark's table, and its record of the machine."""
+
+import importlib.metadata
+import statistics
+from collections.abc import Sequence
+
+import torch
+
+from .. import _cpu
+from .measure import Result
+
+_ARMS = ("eager", "compile", "onnxruntime", "explicit", "compile+fastops", "floor")
+
+
+def machine(device: str) -> dict[str, str | int]:
+    gpu = device == "cuda"
+    return {
+        "fastops": importlib.metadata.version("torch-fastops"),
+        "torch": str(torch.__version__),
+        "device": device,
+        "name": torch.cuda.get_device_name() if gpu else torch.cpu.get_capabilities()["cpu_name"],
+        "isa": _cpu.ISA,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def _ratios(us: dict[str, float]) -> dict[str, float]:
+    ratios = {"compile gain": us["compile"] / us["compile+fastops"]}
+    if "explicit" in us:
+        ratios["op gain"] = min(us["eager"], us["compile"]) / us["explicit"]
+        ratios["op / floor"] = us["explicit"] / us["floor"]
+    return ratios
+
+
+def table(results: Sequence[Result]) -> str:
+    """Markdown, with the geometric mean of each group's ratios."""
+    arms = [arm for arm in _ARMS if any(arm in result["us"] for result in results)]
+    ratios = ["op gain", "op / floor", "compile gain"]
+
+    def cells(values: dict[str, float], keys: Sequence[str], digits: int) -> list[str]:
+        return [f"{values[key]:.{digits}f}" if key in values else "" for key in keys]
+
+    rows = [["case (times in us)", *arms, *ratios, "rule fired"]]
+    for group in dict.fromkeys(result["group"] for result in results):
+        members = [result for result in results if result["group"] == group]
+        found = [_ratios(result["us"]) for result in members]
+        for result, its_ratios in zip(members, found, strict=True):
+            fired = "yes" if result["kernels"] else "no"
+            times = cells(result["us"], arms, 1)
+            rows.append([result["name"], *times, *cells(its_ratios, ratios, 2), fired])
+        if len(members) > 1:
+            shared = [key for key in ratios if all(key in r for r in found)]
+            means = {key: statistics.geometric_mean(r[key] for r in found) for key in shared}
+            rows.append(
+                [f"**{group}, geometric mean**", *[""] * len(arms), *cells(means, ratios, 2), ""]
+            )
+
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
+    return "\n".join(
+        "| " + " | ".join([name.ljust(first), *map(str.rjust, rest, widths)]) + " |"
+        for name, *rest in rows
+    )

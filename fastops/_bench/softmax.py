@@ -1,0 +1,191 @@
+"""The cases of the softmax family."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch import bfloat16 as bf16
+from torch import float16 as f16
+from torch import float32 as f32
+
+import fastops
+
+from .case import DTYPE_NAMES, Case
+
+aten = torch.ops.aten
+
+Problem = tuple[tuple[int, ...], torch.dtype, int]  # shape, dtype, dim
+
+
+def _name(title: str, problem: Problem) -> str:
+    shape, dtype, dim = problem
+    return f"{title} {'x'.join(map(str, shape))} {DTYPE_NAMES[dtype]} d{dim}"
+
+
+def _bytes(problem: Problem) -> int:
+    return math.prod(problem[0]) * problem[1].itemsize
+
+
+def _random(problem: Problem, device: str) -> Tensor:
+    return torch.randn(problem[0], dtype=problem[1], device=device)
+
+
+def _forward(op: str, problem: Problem, group: str, wall_time: bool = False) -> Case:
+    _, dtype, dim = problem
+    stock, explicit = getattr(torch, op), getattr(fastops, op)
+    onnx = {"log_softmax": "LogSoftmax", "softmax": "Softmax"}.get(op)
+    return Case(
+        _name(op, problem),
+        group,
+        lambda device: (_random(problem, device),),
+        lambda x: stock(x, dim),
+        lambda x: explicit(x, dim),
+        _bytes(problem) + _bytes(problem) // (problem[0][dim] if op == "logsumexp" else 1),
+        wall_time=wall_time,
+        onnx=(onnx, {"axis": dim}) if onnx and dtype == f32 else None,
+    )
+
+
+def _backward(op: str, problem: Problem, group: str) -> Case:
+    dim = problem[2]
+    stock = getattr(aten, f"_{op}_backward_data").default
+    explicit = getattr(torch.ops.fastops, f"{op}_backward").default
+    return Case(
+        _name(f"{op}_bwd", problem),
+        group,
+        lambda device: (
+            _random(problem, device),
+            getattr(torch, op)(_random(problem, device), dim),
+        ),
+        lambda grad, output: stock(grad, output, dim, grad.dtype),
+        lambda grad, output: explicit(grad, output, dim, grad.dtype),
+        3 * _bytes(problem),
+    )
+
+
+def _log_of_softmax(problem: Problem) -> Case:
+    dim = problem[2]
+    return Case(
+        _name("log(softmax)", problem),
+        "core",
+        lambda device: (_random(problem, device),),
+        lambda x: torch.log(torch.softmax(x, dim)),
+        lambda x: fastops.log_softmax(x, dim),
+        2 * _bytes(problem),
+    )
+
+
+# Each takes the logits, a mask of the same shape, and the axis.
+_GRAPHS: dict[str, Callable[[Tensor, Tensor, int], Tensor]] = {
+    "log_softmax": lambda x, mask, dim: x.log_softmax(dim),
+    "logsumexp": lambda x, mask, dim: x.logsumexp(dim),
+    "scale+softmax": lambda x, mask, dim: (x * 0.125).softmax(dim),
+    "mask+softmax": lambda x, mask, dim: x.masked_fill(mask, -1e4).softmax(dim),
+    "softmax+dropout": lambda x, mask, dim: F.dropout(x.softmax(dim), 0.1),
+    "log_softmax+mask": lambda x, mask, dim: x.log_softmax(dim).masked_fill(mask, 0),
+    "log_softmax+pick": lambda x, mask, dim: x.log_softmax(dim).select(dim, 1) * 2,
+}
+
+
+def _graph(title: str, problem: Problem, trains: bool) -> Case:
+    graph, dim = _GRAPHS[title], problem[2]
+
+    def inputs(device: str) -> tuple[Tensor, ...]:
+        x, mask = _random(problem, device), _random(problem, device) > 1
+        if not trains:
+            return x, mask
+        return x.requires_grad_(), mask, torch.randn_like(graph(x, mask, dim))
+
+    return Case(
+        _name(f"{title}_train" if trains else f"{title}_infer", problem),
+        "graphs",
+        inputs,
+        lambda x, mask: graph(x, mask, dim),
+        None,
+        (5 if trains else 2) * _bytes(problem),
+        trains=trains,
+        is_random="dropout" in title,
+    )
+
+
+_CORE: dict[str, list[Problem]] = {
+    "cpu": [
+        ((5, 512, 1536), f32, -1),
+        ((16, 1000), f32, -1),
+        ((15, 16, 33, 33), f32, -1),
+        ((128, 128, 16, 16), f32, 0),
+        ((512, 896, 4, 12), f32, 1),
+        ((256, 50257), f32, -1),
+        ((5, 512, 1536), bf16, -1),
+    ],
+    "cuda": [
+        *(
+            (shape, dtype, dim)
+            for shape, dim in [
+                ((16, 1000), -1),
+                ((32, 12, 128, 128), -1),
+                ((15, 16, 33, 33), -1),
+                ((128, 128, 16, 16), 0),
+                ((512, 896, 4, 12), 1),
+            ]
+            for dtype in (f32, f16)
+        ),
+        ((4096, 50257), bf16, -1),
+        ((4096, 128256), bf16, -1),
+        ((8, 128256), bf16, -1),
+        ((16, 21, 512, 512), bf16, 1),
+    ],
+}
+_CORE_FORWARD_ONLY: dict[str, list[Problem]] = {
+    "cpu": [(s, f32, -1) for s in [(5, 512, 512), (5, 512, 2048), (5, 2048, 512), (4, 512, 512)]],
+    "cuda": [],
+}
+_CORE_LOG_OF_SOFTMAX: dict[str, list[Problem]] = {
+    "cpu": [((5, 512, 1536), f32, -1)],
+    "cuda": [((4096, 32000), f32, -1), ((512, 896, 4, 12), f32, 1)],
+}
+# One for each regime, none of them a core case.
+_REGIMES: dict[str, list[Problem]] = {
+    "cpu": [
+        ((200000, 10), f32, -1),
+        ((96, 197, 197), f32, -1),
+        ((1, 4000000), f32, -1),
+        ((4, 19, 256, 256), f32, 1),
+        ((2048, 2048), f32, 0),
+        ((64, 32000), bf16, -1),
+    ],
+    "cuda": [
+        ((384, 197, 197), f16, -1),
+        ((16384, 2048), bf16, -1),
+        ((4096, 30522), f16, -1),
+        ((1024, 151936), bf16, -1),
+        ((32, 50257), f32, -1),
+        ((8, 150, 256, 256), bf16, 1),
+        ((4096, 8192), f32, 0),
+    ],
+}
+_IN_GRAPHS: dict[str, list[Problem]] = {
+    "cpu": [((48, 128, 128), f32, -1), ((512, 8192), f32, -1)],
+    "cuda": [((2048, 50257), bf16, -1)],
+}
+
+
+def cases(device: str) -> list[Case]:
+    found = [_forward("log_softmax", problem, "core") for problem in _CORE_FORWARD_ONLY[device]]
+    for problem in _CORE[device]:
+        found += [
+            _forward("log_softmax", problem, "core"),
+            _backward("log_softmax", problem, "core"),
+        ]
+    found += map(_log_of_softmax, _CORE_LOG_OF_SOFTMAX[device])
+    for problem in _REGIMES[device]:
+        found += [
+            _forward(op, problem, "regimes") for op in ("log_softmax", "softmax", "logsumexp")
+        ]
+        found += [_backward(op, problem, "regimes") for op in ("log_softmax", "softmax")]
+    for problem in _IN_GRAPHS[device]:
+        found += [_graph(title, problem, trains) for title in _GRAPHS for trains in (False, True)]
+    found.append(_forward("log_softmax", ((2, 4), f32, -1), "call", wall_time=True))
+    return found
