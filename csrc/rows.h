@@ -96,7 +96,7 @@ class Rows {
     return [op = op_, r = row(group, lane, 0), peak = splat(summary.peaks[lane]),
             factor = splat(summary.factors[lane]), terms = summary.terms + first_term(lane),
             kept = Op::kScalesTerms && layout_.n <= kStretch, x_ahead = ahead(layout_.x),
-            y_ahead = ahead(layout_.y),
+            y_ahead = ahead(layout_.y), out_ahead = ahead(layout_.out),
             around_cache = around_cache_](int64_t begin, int64_t end) FASTOPS_LAMBDA {
       if (kept) {
         fill(r.out, begin, end, around_cache,
@@ -105,8 +105,11 @@ class Rows {
       }
       fill(r.out, begin, end, around_cache, [&](int64_t i, auto span) FASTOPS_LAMBDA {
         if constexpr (!Op::kHasPeak) {
-          __builtin_prefetch(r.x + i + 2 * x_ahead);
-          __builtin_prefetch(r.y + i + y_ahead);
+          __builtin_prefetch(r.x + i + 2 * x_ahead, 0, 2);
+          __builtin_prefetch(r.y + i + y_ahead, 0, 2);
+          if (!around_cache) {
+            __builtin_prefetch(r.out + i + out_ahead, 1, 2);
+          }
         }
         return op.finish(load(r.x + i, span), load(r.y + i, span), peak, factor);
       });
@@ -151,15 +154,19 @@ class Rows {
     };
     Vec<double> steps{};
     int64_t i = 0;
+    const auto next_term = [&](int k) FASTOPS_LAMBDA { return term(i + k * kWidth<T>, Whole{}); };
     for (; i + kStep <= n; i += kStep) {
-      const auto item = [&](int k) FASTOPS_LAMBDA { return term(i + k * kWidth<T>, Whole{}); };
-      for (const Vec<double>& part : to_doubles(pairwise<kUnroll>(item, std::plus{}))) {
+      for (const Vec<double>& part : to_doubles(pairwise<kUnroll>(next_term, std::plus{}))) {
         steps += part;
       }
       sideline(i, i + kStep);
     }
     sideline(i, n);
     Vec<T> rest{};
+    if (i + kStep / 2 <= n) {
+      rest = pairwise<kUnroll / 2>(next_term, std::plus{});
+      i += kStep / 2;
+    }
     for_each_vector<T>(i, n, [&](int64_t j, auto span) FASTOPS_LAMBDA { rest += term(j, span); });
     for (const Vec<double>& part : to_doubles(rest)) {
       steps += part;

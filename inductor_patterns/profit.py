@@ -36,6 +36,15 @@ class Shape(NamedTuple):
     inner: int
     dtype: torch.dtype
     device: str
+    has_spare_buffer: bool  # Inductor could write the result over an input
+
+    @property
+    def bytes(self) -> int:
+        return self.outer * self.n * self.inner * self.dtype.itemsize
+
+
+# The floors by which our kernel beats Inductor's, when each stands alone.
+Saving = Callable[[Shape], float]
 
 
 def _is_view(node: Node) -> bool:
@@ -61,9 +70,14 @@ def _is_stored(node: Node) -> bool:
     return any(_is_stored(user) if _is_view(user) else _is_opaque(user) for user in node.users)
 
 
-def _is_in_memory(node: Node) -> bool:
+def _base(node: Node) -> Node:
     while _is_view(node):
         node = node.all_input_nodes[0]
+    return node
+
+
+def _is_in_memory(node: Node) -> bool:
+    node = _base(node)
     # A convolution's result is in memory, but in a layout that Inductor has yet to choose.
     return node.target is not aten.convolution.default and (_is_opaque(node) or _is_stored(node))
 
@@ -73,31 +87,29 @@ def _bytes(node: Node) -> int:
 
 
 def objection(
-    inputs: Sequence[Node], dims: Sequence[int], result: Node, saving: Callable[[Shape], float]
+    inputs: Sequence[Node], dims: Sequence[int], result: Node, saving: Saving
 ) -> str | None:
-    """Why the graph would not gain, if it would not.
-
-    `saving` is the floors by which our kernel beats Inductor's when each stands alone.
-    """
+    """Why the graph would not gain, if it would not."""
     x = value(inputs[0])
     sizes = [size for size in map(hint, x.shape) if size is not None]
     if len(sizes) < x.dim():
         return "its size depends on the data"
     n = math.prod(sizes[dim] for dim in dims)
     inner = math.prod(sizes[dims[-1] + 1 :])
-    shape = Shape(math.prod(sizes) // max(n * inner, 1), n, inner, x.dtype, x.device.type)
-    machine = _MACHINES[shape.device]
+    outer = math.prod(sizes) // max(n * inner, 1)
+    spare = _base(inputs[0]).op == "call_function"
+    machine = _MACHINES[x.device.type]
+    least_gain = machine.least_gain_us * machine.bytes_per_us
 
-    saved = saving(shape) * sum(map(_bytes, (*inputs, result)))
-    if not saved:
+    floors = saving(Shape(outer, n, inner, x.dtype, x.device.type, spare))
+    saved = floors * sum(map(_bytes, (*inputs, result)))
+    if not floors:
         return "Inductor's own kernel is as fast"
-    if saved < machine.least_gain_us * machine.bytes_per_us:
+    if saved < least_gain:
         return "too small to repay a separate call"
-
+    if not _is_stored(result) and 8 * _bytes(result) > _bytes(inputs[0]):
+        return "Inductor fuses it into what follows, and need not store it"
     # What Inductor would have kept in registers must now be written, and read back.
-    unfused = [node for node in inputs if not _is_in_memory(node)]
-    if not _is_stored(result):
-        unfused.append(result)
-    if saved - 2 * sum(map(_bytes, unfused)) < machine.least_gain_us * machine.bytes_per_us:
-        return "Inductor fuses it with its neighbours"
+    if saved - 2 * sum(_bytes(node) for node in inputs if not _is_in_memory(node)) < least_gain:
+        return "Inductor fuses it with what computes its input"
     return None

@@ -71,7 +71,9 @@ def _propose_forward(kernel: Callable[..., Any], match: Match) -> Proposal | Non
     )
 
 
-def _propose_backward(kernel: Callable[..., Any], match: Match) -> Proposal | None:
+def _propose_backward(
+    kernel: Callable[..., Any], saving: profit.Saving, match: Match
+) -> Proposal | None:
     grad, output = match.kwargs["grad"], match.kwargs["output"]
     dims = _reduced_axes(match, grad)
     if dims is None or len(dims) != 1 or not _alike(grad, output):
@@ -90,7 +92,7 @@ def _propose_backward(kernel: Callable[..., Any], match: Match) -> Proposal | No
     return Proposal(
         value(grad),
         lambda: nodes.replace(result, lambda call: call(kernel, *arguments)),
-        profit.objection([grad, output], dims, result, softmax_savings.backward),
+        profit.objection([grad, output], dims, result, saving),
     )
 
 
@@ -128,7 +130,7 @@ def _propose_logsumexp(match: Match) -> Proposal | None:
     return Proposal(
         value(x),
         lambda: nodes.replace(result, build),
-        profit.objection([x], dims, result, softmax_savings.logsumexp),
+        profit.objection([x], dims, result, softmax_savings.forward),
     )
 
 
@@ -166,20 +168,30 @@ def _propose_logsumexp_backward(match: Match) -> Proposal | None:
     )
 
 
-def _rewrite(title: str, propose: Callable[..., Proposal | None], *kernel: Any) -> Rewrite:
+def _rewrite(title: str, propose: Callable[..., Proposal | None], *bound: Any) -> Rewrite:
     patterns = list(getattr(softmax_patterns, title)())
-    return Rewrite(title, Stage.JOINT, patterns, functools.partial(propose, *kernel))
+    return Rewrite(title, Stage.JOINT, patterns, functools.partial(propose, *bound))
 
 
 # Each forward goes first: whether its result is in memory decides the backward.
 REWRITES = {
     "softmax": [
         _rewrite("softmax", _propose_forward, fastops._softmax.default),
-        _rewrite("softmax_backward", _propose_backward, fastops._softmax_backward.default),
+        _rewrite(
+            "softmax_backward",
+            _propose_backward,
+            fastops._softmax_backward.default,
+            softmax_savings.softmax_backward,
+        ),
     ],
     "log_softmax": [
         _rewrite("log_softmax", _propose_forward, fastops._log_softmax.default),
-        _rewrite("log_softmax_backward", _propose_backward, fastops._log_softmax_backward.default),
+        _rewrite(
+            "log_softmax_backward",
+            _propose_backward,
+            fastops._log_softmax_backward.default,
+            softmax_savings.log_softmax_backward,
+        ),
     ],
     "logsumexp": [
         _rewrite("logsumexp", _propose_logsumexp),

@@ -1,24 +1,25 @@
 """By how many floors each kernel beats Inductor's, standing alone. Zero where it does not.
 
-Measured on an H100 and on 2 and 16 x86 cores, by `python -m fastops bench` and on shapes around
-its cases.
+Measured on an H100 and on x86 cores, on the benchmark's cases and on shapes around them.
 """
 
 from .nodes import HALVES
 from .profit import Shape
 
+# From this size on, malloc maps fresh pages for every result. We ask for huge ones; Inductor not.
+_FRESH_PAGES = 32 << 20
 
-def _few_lanes(shape: Shape) -> bool:
-    """Inductor splits these into several launches."""
-    return shape.outer * shape.inner <= 128 and shape.n >= 16384
+
+def _fills_cpu_vectors(shape: Shape) -> bool:
+    return shape.inner >= 8 if shape.inner > 1 else shape.n >= 10
 
 
 def forward(shape: Shape) -> float:
     if shape.device == "cpu":
-        return 3.0
+        return 1.5 if _fills_cpu_vectors(shape) else 0.0
     half, n = shape.dtype in HALVES, shape.n
-    if _few_lanes(shape):
-        return 1.4
+    if shape.outer * shape.inner <= 128 and n >= 16384:  # Inductor takes several launches
+        return 1.0
     if shape.inner > 1:
         return 1.0 if half else 0.5 if n > 8 else 0.0
     if n % 4:  # Inductor loads such rows one element at a time
@@ -28,9 +29,7 @@ def forward(shape: Shape) -> float:
     return 0.3 if n >= 16384 else 0.0
 
 
-def backward(shape: Shape) -> float:
-    if shape.device == "cpu":
-        return 1.5
+def _gpu_backward(shape: Shape) -> float:
     half, n = shape.dtype in HALVES, shape.n
     if shape.inner > 1:
         return 0.4 if n > 512 or (half and 8 < n <= 32) else 0.0
@@ -39,10 +38,24 @@ def backward(shape: Shape) -> float:
     return 0.3 if n * shape.dtype.itemsize > 128 * 1024 else 0.0
 
 
-def logsumexp(shape: Shape) -> float:
-    return forward(shape)
+def _cpu_backward(shape: Shape, has_quicker_rows: bool) -> float:
+    # These do little arithmetic, so working in place is worth more than our kernel is.
+    if shape.has_spare_buffer or not _fills_cpu_vectors(shape):
+        return 0.0
+    return 0.5 if shape.bytes >= _FRESH_PAGES or shape.inner > 1 or has_quicker_rows else 0.0
+
+
+def softmax_backward(shape: Shape) -> float:
+    return _cpu_backward(shape, False) if shape.device == "cpu" else _gpu_backward(shape)
+
+
+def log_softmax_backward(shape: Shape) -> float:
+    if shape.device == "cpu":
+        return _cpu_backward(shape, shape.n >= 128 or shape.dtype in HALVES)
+    return _gpu_backward(shape)
 
 
 def logsumexp_backward(shape: Shape) -> float:
-    # Inductor's is elementwise, which on a GPU is as good as it gets.
-    return 1.5 if shape.device == "cpu" else 0.0
+    # Inductor's is elementwise, and ours can only win on page faults.
+    is_fresh = shape.device == "cpu" and shape.bytes >= _FRESH_PAGES
+    return _cpu_backward(shape, False) if is_fresh else 0.0

@@ -1,5 +1,6 @@
 """Compiling one function with and without the rules, and proving which is which."""
 
+import os
 import types
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,7 @@ def compile_arm(
 
 def kernels_run(function: Callable[..., Any], *args: Any) -> list[str]:
     """The fastops kernels that a call runs. Call `function` once before, to compile it."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
     with profile(activities=[ProfilerActivity.CPU], acc_events=True) as recording:
         function(*args)
     names = {event.name for event in recording.events()}

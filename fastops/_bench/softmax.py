@@ -77,32 +77,41 @@ def _log_of_softmax(problem: Problem) -> Case:
     )
 
 
-# Each takes the logits, a mask of the same shape, and the axis.
-_GRAPHS: dict[str, Callable[[Tensor, Tensor, int], Tensor]] = {
-    "log_softmax": lambda x, mask, dim: x.log_softmax(dim),
-    "logsumexp": lambda x, mask, dim: x.logsumexp(dim),
-    "scale+softmax": lambda x, mask, dim: (x * 0.125).softmax(dim),
-    "mask+softmax": lambda x, mask, dim: x.masked_fill(mask, -1e4).softmax(dim),
-    "softmax+dropout": lambda x, mask, dim: F.dropout(x.softmax(dim), 0.1),
-    "log_softmax+mask": lambda x, mask, dim: x.log_softmax(dim).masked_fill(mask, 0),
-    "log_softmax+pick": lambda x, mask, dim: x.log_softmax(dim).select(dim, 1) * 2,
+def _scores(x: Tensor) -> Tensor:
+    """Logits of the shape of `x`, from a matmul too thin to hide what follows it."""
+    return x[..., :16] @ x[..., :16, :]
+
+
+# Each takes logits, and a mask of the same shape.
+_GRAPHS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "log_softmax": lambda x, mask: x.log_softmax(-1),
+    "logsumexp": lambda x, mask: x.logsumexp(-1),
+    "scale+softmax": lambda x, mask: (x * 0.125).softmax(-1),
+    "mask+softmax": lambda x, mask: x.masked_fill(mask, -1e4).softmax(-1),
+    "softmax+dropout": lambda x, mask: F.dropout(x.softmax(-1), 0.1),
+    "softmax+scale": lambda x, mask: x.softmax(-1) * 3,
+    "cross_entropy": lambda x, mask: F.cross_entropy(
+        x.flatten(0, -2), mask[..., 0].flatten().long()
+    ),
+    "matmul+log_softmax": lambda x, mask: _scores(x).log_softmax(-1),
+    "matmul+softmax+matmul": lambda x, mask: _scores(x).softmax(-1) @ x[..., :16, :].mT,
 }
 
 
 def _graph(title: str, problem: Problem, trains: bool) -> Case:
-    graph, dim = _GRAPHS[title], problem[2]
+    graph = _GRAPHS[title]
 
     def inputs(device: str) -> tuple[Tensor, ...]:
         x, mask = _random(problem, device), _random(problem, device) > 1
         if not trains:
             return x, mask
-        return x.requires_grad_(), mask, torch.randn_like(graph(x, mask, dim))
+        return x.requires_grad_(), mask, torch.randn_like(graph(x, mask))
 
     return Case(
         _name(f"{title}_train" if trains else f"{title}_infer", problem),
         "graphs",
         inputs,
-        lambda x, mask: graph(x, mask, dim),
+        graph,
         None,
         (5 if trains else 2) * _bytes(problem),
         trains=trains,
@@ -167,7 +176,7 @@ _REGIMES: dict[str, list[Problem]] = {
     ],
 }
 _IN_GRAPHS: dict[str, list[Problem]] = {
-    "cpu": [((48, 128, 128), f32, -1), ((512, 8192), f32, -1)],
+    "cpu": [((48, 128, 128), f32, -1), ((256, 50257), f32, -1)],
     "cuda": [((2048, 50257), bf16, -1)],
 }
 

@@ -21,15 +21,13 @@ def check_float(op: str, name: str, dtype: torch.dtype) -> None:
         )
 
 
-def check_alike(op: str, **tensors: Tensor) -> None:
-    (name, tensor), (other_name, other) = tensors.items()
-    for attribute in ("shape", "dtype", "device"):
-        value, other_value = getattr(tensor, attribute), getattr(other, attribute)
-        if value != other_value:
-            raise RuntimeError(
-                f"fastops.{op}: {name} and {other_name} must have the same {attribute}, "
-                f"but have {value} and {other_value}"
-            )
+def check_alike(op: str, names: str, a: Tensor, b: Tensor) -> None:
+    if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
+        first, second = (f"{t.dtype}{list(t.shape)} on {t.device}" for t in (a, b))
+        raise RuntimeError(
+            f"fastops.{op}: {names} must agree in dtype, shape and device, "
+            f"but are {first} and {second}"
+        )
 
 
 def wrap_dim(op: str, dim: int, rank: int) -> int:

@@ -37,7 +37,7 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Tensor]) -> Call
     TRITON_KERNELS[name] = lambda *args: load()(*args)
     _LIBRARY.impl(name, TRITON_KERNELS[name], "CUDA")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
-    return op
+    return op._op  # without the Python wrapper, which costs a tenth of a small call
 
 
 @functools.cache

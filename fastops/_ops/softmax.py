@@ -50,7 +50,7 @@ class _SoftmaxBackward(Operator):
         input_dtype: torch.dtype,
         temperature: float = 1.0,
     ) -> tuple[Any, ...]:
-        check_alike(self.name, grad=grad, output=output)
+        check_alike(self.name, "grad and output", grad, output)
         check_float(self.name, "the dtype of grad", grad.dtype)
         check_float(self.name, "input_dtype", input_dtype)
         _check_temperature(self.name, temperature)
@@ -196,6 +196,9 @@ class _LogSumExp(Operator):
     def run(self, x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
         if not x.is_floating_point():
             x = x.to(torch.get_default_dtype())
+        if len(dims) == 1 and x.dim() and x.is_contiguous():
+            result = self._kernel(x, dims[0], x.dtype)
+            return result if keepdim else result.squeeze_(dims[0])
         shape = _reduced_shape(x.shape, dims, keepdim)
         if x.is_contiguous():
             return self._reduce(x if x.dim() else x[None], dims).resize_(shape)

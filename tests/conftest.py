@@ -1,0 +1,65 @@
+import os
+import warnings
+from dataclasses import dataclass
+
+import hypothesis
+import pytest
+import torch
+
+import fastops
+from fastops._ops.registry import TRITON_KERNELS
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device: str
+    many: int  # enough lanes that they are not split among workers
+
+    def require(self, dtype):
+        if self.name == "interpreter" and dtype == torch.bfloat16:
+            pytest.skip("Triton's interpreter does not round bfloat16 as a GPU does")
+
+
+@pytest.fixture(params=["cpu", "cuda" if HAS_GPU else "interpreter"])
+def backend(request, monkeypatch):
+    """Each implementation of the kernels. Without a GPU, Triton's take over the CPU tensors."""
+    if request.param != "interpreter":
+        yield Backend(request.param, request.param, many=8 if request.param == "cpu" else 70)
+        return
+    pytest.importorskip("triton")
+    monkeypatch.setattr("fastops._cuda.launcher._multiprocessors", lambda device: 4)
+    with torch.library._scoped_library("fastops", "IMPL") as library, warnings.catch_warnings():
+        # Torch warns of the override, and NumPy of every NaN.
+        warnings.simplefilter("ignore")
+        for name, kernel in TRITON_KERNELS.items():
+            library.impl(name, kernel, "CPU", allow_override=True)
+        yield Backend("interpreter", "cpu", many=2)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    fastops.enable()

@@ -1,0 +1,29 @@
+"""Offsets beyond 32 bits. One test takes every op, so that only one process holds the memory."""
+
+import os
+
+import pytest
+import torch
+
+from .ops import OPS, map_tensors
+
+
+def test_the_last_lanes_of_more_than_2_to_the_31_elements(device):
+    if device == "cpu":
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        memory = torch.cuda.mem_get_info()[0]
+    if memory < 20 << 30:
+        pytest.skip("needs 20 GiB")
+    buffers = torch.empty(2, 2**31 + 2**22, dtype=torch.bfloat16, device=device)
+    for shape in [(2**21 + 8, 1024), (2**10 + 2, 16, 2**17)]:
+        for op in OPS:
+            last = op.sample((1, *shape[1:]), 1, torch.bfloat16, device)
+            free = iter(buffers)
+
+            def embed(tail, shape=shape, free=free):
+                whole = next(free)[: torch.Size(shape).numel()].view(shape)
+                whole[-1:] = tail
+                return whole
+
+            torch.testing.assert_close(op(*map_tensors(embed, last))[-1:], op.check(last, 1))

@@ -1,0 +1,71 @@
+"""Compiles a function with Inductor, and keeps the graphs that the rules left."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Node
+
+import fastops
+
+
+@dataclass
+class Compiled:
+    graphs: list[list[str]] = field(default_factory=list)
+    results: list[torch.Tensor] = field(default_factory=list)  # outputs, then gradients
+
+    @property
+    def text(self):
+        return "\n--\n".join("\n".join(lines) for lines in self.graphs)
+
+    @property
+    def kernels(self):
+        calls = (line.partition("(")[0] for lines in self.graphs for line in lines)
+        return [call.removeprefix("fastops.") for call in calls if call.startswith("fastops.")]
+
+
+def _describe(node):
+    """One call, with each tensor's dtype in place of a name that varies with torch's version."""
+
+    def show(arg):
+        return str(getattr(arg.meta["val"], "dtype", "int") if isinstance(arg, Node) else arg)
+
+    arguments = ", ".join(map(show, node.args)).replace("torch.", "")
+    return f"{str(node.target).removesuffix('.default')}({arguments})"
+
+
+def evaluate(function, *inputs):
+    """The outputs, and the gradients under a fixed, uneven upstream gradient."""
+    leaves = [t.detach().clone().requires_grad_(t.requires_grad) for t in inputs]
+    outputs = function(*leaves)
+    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
+    trained = [t for t in outputs if t.requires_grad]
+    if trained:
+        upstream = [torch.arange(t.numel()).view(t.shape).cos().to(t) for t in trained]
+        outputs += torch.autograd.grad(trained, [t for t in leaves if t.requires_grad], upstream)
+    return [t.detach() for t in outputs]
+
+
+def compile_and_run(function, *inputs, force=True, **settings):
+    if force:
+        fastops.enable(force=True)
+    compiled = Compiled()
+
+    def record(graph):
+        compiled.graphs.append([_describe(n) for n in graph.nodes if n.op == "call_function"])
+
+    torch.compiler.reset()
+    # A pass that is a plain function also keeps the caches out of the way.
+    options = {"post_grad_custom_pre_pass": record}
+    function = torch.compile(function, fullgraph=True, options=options, **settings)
+    compiled.results = evaluate(function, *inputs)
+    return compiled
+
+
+def check(function, *inputs, **settings):
+    """Compiles `function`, and asserts that it gives eager's outputs and gradients."""
+    compiled = compile_and_run(function, *inputs, **settings)
+    for actual, expected in zip(compiled.results, evaluate(function, *inputs), strict=True):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        eps = max(torch.finfo(t.dtype).eps for t in (actual, *inputs) if t.is_floating_point())
+        assert (actual.double() - expected).norm() <= 4 * eps * expected.double().norm()
+    return compiled

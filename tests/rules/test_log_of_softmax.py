@@ -1,0 +1,152 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+
+import fastops
+
+from .graphs import check, compile_and_run
+
+_module = torch.nn.Softmax(dim=1)
+
+
+def _in_place_under_its_old_name(x):
+    probabilities = x.softmax(1)
+    probabilities.log_()
+    return probabilities
+
+
+_SPELLINGS = {
+    "function": lambda x: torch.log(torch.softmax(x, 1)),
+    "keywords": lambda x: torch.log(input=torch.softmax(input=x, dim=-1, dtype=torch.float32)),
+    "functional": lambda x: F.softmax(x, dim=1).log(),
+    "implicit dim": lambda x: F.softmax(x).log(),
+    "special": lambda x: torch.special.softmax(x, 1).log(),
+    "method": lambda x: x.softmax(1).log(),
+    "module": lambda x: _module(x).log(),
+    "aten": lambda x: torch.ops.aten.log.default(torch.ops.aten.softmax.int(x, 1)),
+    "in-place method": lambda x: x.softmax(1).log_(),
+    "in-place function": lambda x: torch.log_(x.softmax(1)),
+    "in place, old name": _in_place_under_its_old_name,
+}
+
+
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
+@pytest.mark.parametrize("spelling", _SPELLINGS)
+def test_spellings_are_stable(device, spelling):
+    x = torch.tensor([[0.0, 200, 1]], device=device, requires_grad=True)
+    compiled = compile_and_run(_SPELLINGS[spelling], x)
+    assert compiled.results[0].tolist() == [[-200, 0, -199]]
+    assert compiled.results[1].isfinite().all()
+    assert_expected_inline(compiled.text, """""")
+
+
+@pytest.mark.parametrize("softmax", [torch.softmax, fastops.softmax], ids=["torch", "fastops"])
+def test_small_tensors_are_stable_by_default(device, softmax):
+    x = torch.tensor([0.0, 200, 1], device=device, requires_grad=True)
+    value, gradient = compile_and_run(lambda x: softmax(x, 0).log(), x, force=False).results
+    assert value.tolist() == [-200, 0, -199]
+    assert gradient.isfinite().all()
+
+
+def test_stock_is_not_stable():
+    fastops.disable("log_of_softmax")
+    x = torch.tensor([0.0, 200, 1], requires_grad=True)
+    value, gradient = compile_and_run(lambda x: x.softmax(0).log(), x, force=False).results
+    assert value.isinf().any()
+    assert gradient.isnan().any()
+
+
+def _entropy(x):
+    p = x.softmax(1)
+    return (-p * p.log()).sum(1)
+
+
+def _edits_input(x):
+    x = x.clone()
+    p = x.softmax(1)
+    x.mul_(2)
+    return p.log(), x
+
+
+def _edits_result(x):
+    return x.softmax(1).log().mul_(2)
+
+
+@pytest.mark.parametrize("function", [_entropy, _edits_input, _edits_result])
+def test_other_users_and_edits(function):
+    assert "_log_softmax" in check(function, torch.randn(4, 6, requires_grad=True)).kernels
+
+
+def _edits_probabilities(x):
+    p = x.softmax(1)
+    p.mul_(2)
+    return p.log()
+
+
+def _edits_a_view(x):
+    p = x.softmax(1)
+    p[0].add_(1)
+    return p.log()
+
+
+def _writes_through_out(x):
+    p = x.softmax(1)
+    torch.mul(p, 2, out=p)
+    return p.log()
+
+
+def _in_place_under_a_view(x):
+    p = x.softmax(1)
+    view = p.view(-1)
+    p.log_()
+    return view
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        _edits_probabilities,
+        _edits_a_view,
+        _writes_through_out,
+        _in_place_under_a_view,
+        lambda x: (x.softmax(1) + 1e-3).log(),
+        lambda x: x.softmax(1).log2(),
+        lambda x: x.softmax(1).log1p(),
+    ],
+)
+def test_near_misses(function):
+    assert "_log_softmax" not in check(function, torch.randn(4, 6)).kernels
+
+
+def test_a_logarithm_without_gradient_stays_so():
+    def function(x):
+        p = x.softmax(1)
+        with torch.no_grad():
+            logarithm = p.log()
+        return p * logarithm
+
+    assert "_log_softmax" not in check(function, torch.randn(4, 6, requires_grad=True)).kernels
+
+
+def test_autocast(device):
+    def function(x):
+        with torch.autocast(device, torch.bfloat16):
+            return x.softmax(1).log()
+
+    x = torch.randn(4, 6, dtype=torch.bfloat16, device=device, requires_grad=True)
+    assert check(function, x).kernels == ["_log_softmax", "_log_softmax_backward"]
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: torch.func.grad(lambda t: f(t).sin().sum())(x),
+        lambda f, x: torch.func.jvp(f, (x,), (x.cos(),))[1],
+        lambda f, x: torch.vmap(f)(x),
+    ],
+    ids=["grad", "jvp", "vmap"],
+)
+def test_inside_torch_func(transform):
+    compiled = check(lambda x: transform(lambda t: t.softmax(-1).log(), x), torch.randn(4, 6))
+    assert "_softmax" not in compiled.kernels

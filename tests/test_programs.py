@@ -1,0 +1,90 @@
+"""Whole programs: training, the demonstration, the benchmark and the example."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fastops
+from fastops._bench import softmax
+from fastops._bench.arms import compile_arm, kernels_run
+from fastops._bench.measure import measure
+
+from .helpers import run_python
+
+
+def _train(device, with_rules):
+    torch.manual_seed(0)
+    features = torch.randn(256, 20, device=device)
+    labels = (features @ torch.randn(20, 10, device=device)).argmax(1)
+    model = torch.nn.Sequential(torch.nn.Linear(20, 32), torch.nn.Tanh(), torch.nn.Linear(32, 10))
+    optimiser = torch.optim.SGD(model.to(device).parameters(), lr=0.5)
+    loss_of = compile_arm(lambda: F.nll_loss(model(features).softmax(1).log(), labels), with_rules)
+
+    def step():
+        optimiser.zero_grad()
+        loss = loss_of()
+        loss.backward()
+        optimiser.step()
+        return loss.item()
+
+    return [step() for _ in range(100)], kernels_run(step)
+
+
+def test_a_classifier_learns_the_same_curve(device):
+    fastops.enable(force=True)
+    (stock, stock_kernels), (ours, our_kernels) = _train(device, False), _train(device, True)
+    assert stock_kernels == []
+    assert our_kernels == ["fastops::_log_softmax", "fastops::_log_softmax_backward"]
+    assert stock[-1] < stock[0] / 5
+    assert ours == pytest.approx(stock, abs=1e-4)
+
+
+def test_demonstration():
+    output = run_python("-m", "fastops").stdout
+    assert "log_of_softmax fired" in output
+    assert "fastops::_log_softmax" in output
+    assert len(re.findall(r"torch.compile, \w+ +[\d.]+ ms", output)) == 2
+
+
+def test_benchmark_table_and_json(device, tmp_path):
+    path = tmp_path / "results.json"
+    name = "log_softmax 16x1000 f32 d-1"
+    result = run_python(
+        "-m", "fastops", "bench", "--device", device, "--match", name, "--json", path
+    )
+    assert f"[1/1] {name}" in result.stderr
+    assert f"| {name} |" in result.stdout
+    record = json.loads(path.read_text())
+    assert (record["format"], record["machine"]["device"]) == (1, device)
+    (row,) = record["results"]
+    assert row.keys() == {"name", "group", "clock", "us", "kernels"}
+    assert row["us"].keys() >= {"eager", "compile", "explicit", "compile+fastops", "floor"}
+
+
+@pytest.mark.parametrize(
+    ("explicit", "complaint"),
+    [
+        (lambda x: fastops.softmax(x, -1), "explicit is wrong"),
+        (lambda x: x.log_softmax(-1), "wrong kernels"),
+    ],
+)
+def test_benchmark_refuses_a_dishonest_arm(explicit, complaint):
+    case = dataclasses.replace(softmax.cases("cpu")[-1], explicit=explicit)
+    with pytest.raises(AssertionError, match=complaint):
+        measure(case, "cpu")
+
+
+@pytest.mark.downloads
+def test_perplexity_example():
+    output = run_python("-u", Path(__file__).parents[1] / "examples" / "perplexity.py").stdout
+    assert "log_of_softmax fired" in output
+    ours, exact = (
+        float(re.search(rf"{arm}: +([\d.]+)", output)[1]) for arm in ("fastops", "float64")
+    )
+    assert ours == pytest.approx(exact, rel=1e-4)
+    assert 10 < exact < 200
