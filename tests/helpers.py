@@ -34,11 +34,12 @@ def assert_accurate(actual, exact, scale, stock=None):
     assert torch.equal(actual == math.inf, rounded == math.inf)
     assert torch.equal(actual == -math.inf, rounded == -math.inf)
     if actual.dtype == torch.float64:
-        # Here `exact` is no better than the result. It sums in sequence, and drifts.
-        bound = 4 + math.sqrt(exact.numel() / scale.numel() or 1)
+        # Here `exact` is stock's own result, which is off by up to 4 + sqrt(n) ulp itself.
+        bound = 2 * (4 + math.sqrt(exact.numel() / scale.numel()))
     else:
         bound = max(2, 0 if stock is None else 2 * ulps(stock, exact, scale))
-    assert ulps(actual, exact, scale) <= bound
+    error = ulps(actual, exact, scale)
+    assert error <= bound, f"{error:.2f} ulp on {list(actual.shape)}; the bound is {bound:.2f}"
 
 
 def assert_same(actual, expected):

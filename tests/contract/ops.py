@@ -66,6 +66,18 @@ def _input_or_result_scale(exact, args, dim):
     return torch.maximum(row_scale(args[0], dim), row_scale(exact, dim))
 
 
+def _softmax_backward_scale(exact, args, dim):
+    grad, output = args[:2]
+    return torch.maximum(row_scale(grad * output, dim), row_scale(exact, dim))
+
+
+def _log_softmax_backward_scale(exact, args, dim):
+    grad, output = args[:2]
+    # However small the sum of `grad` comes out, its partial sums are as large as its norm.
+    spread = output.double().exp() * grad.double().norm(dim=dim, keepdim=True)
+    return torch.maximum(row_scale(spread, dim), _input_or_result_scale(exact, args, dim))
+
+
 OPS = [
     Op("softmax", torch.softmax, lambda draw, dim: (draw(), dim), _result_scale),
     Op("log_softmax", torch.log_softmax, lambda draw, dim: (draw(), dim), _result_scale),
@@ -79,13 +91,13 @@ OPS = [
         "softmax_backward",
         aten._softmax_backward_data,
         _backward_arguments(torch.softmax),
-        lambda exact, args, dim: row_scale(args[0] * args[1], dim),
+        _softmax_backward_scale,
     ),
     Op(
         "log_softmax_backward",
         aten._log_softmax_backward_data,
         _backward_arguments(torch.log_softmax),
-        _input_or_result_scale,
+        _log_softmax_backward_scale,
     ),
 ]
 

@@ -4,7 +4,6 @@ import io
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
@@ -57,7 +56,6 @@ _TRANSFORMS = {
     "hessian": lambda f, xs: torch.func.hessian(f)(*xs),
     "vmap": lambda f, xs: torch.vmap(f, 1)(*(torch.stack([x, x.flip(0)], 1) for x in xs)),
     "vmap_of_one_input": lambda f, xs: torch.vmap(lambda x: f(x, *xs[1:]))(xs[0].expand(2, 3, 4)),
-    "vmap_of_scalars": lambda f, xs: torch.vmap(f)(*(x.flatten() for x in xs)),
     "vmap_of_grad": lambda f, xs: torch.vmap(torch.func.grad(lambda *a: f(*a).sin().sum()))(*xs),
     "grad_of_vmap": lambda f, xs: torch.func.grad(lambda *a: torch.vmap(f)(*a).sin().sum())(*xs),
 }
@@ -71,6 +69,12 @@ def test_torch_func(op, device, transform):
         for f in (op.raw, op.stock)
     )
     torch.testing.assert_close(actual, expected)
+
+
+def test_vmap_over_0d_examples(op, device):
+    args = op.sample((3, 1), -1, device=device)
+    actual = torch.vmap(_of_tensors(op, args))(*(t.flatten() for t in tensors(args)))
+    torch.testing.assert_close(actual, op.stock(*args).flatten())
 
 
 def test_vmap_runs_our_kernel(op, device):
@@ -102,10 +106,10 @@ def test_autocast_as_torch(op, device, dtype):
     torch.testing.assert_close(actual, expected, **loose)
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_dynamic_full_graph(op, device):
-    counter = CompileCounterWithBackend("inductor")
     function = _of_tensors(op, op.sample((2, 2), 1, device=device))
-    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
     for shape in [(5, 9), (6, 300)]:
         inputs = tensors(op.sample(shape, 1, device=device, requires_grad=True))
         actual, expected = compiled(*inputs), function(*inputs)
@@ -115,7 +119,6 @@ def test_one_dynamic_full_graph(op, device):
             torch.autograd.grad(actual, inputs, upstream),
             torch.autograd.grad(expected, inputs, upstream),
         )
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("strict", [False, True])

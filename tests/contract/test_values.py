@@ -41,8 +41,10 @@ def _around(*sizes):
 @every_dtype
 def test_cpu_thresholds(op, dtype):
     for n in [*range(1, 36), *_around(64, 80, 128, 256, 1024, 2048, 4096, 8192)]:
-        for rows in (1, 19):
-            op.check(op.sample((rows, n), 1, dtype), 1)
+        args = op.sample((131, n), 1, dtype)
+        result = op.check(args, 1)
+        # A row alone takes other paths, to the same bits.
+        assert_same(op(*map_tensors(lambda t: t[-1:], args)), result[-1:])
     for n in (2, *_around(8, 256, 512)):
         for inner in _around(4, 16, 64, 256):
             op.check(op.sample((2, n, inner), 1, dtype), 1)

@@ -38,7 +38,13 @@ def test_spellings_are_stable(device, spelling):
     compiled = compile_and_run(_SPELLINGS[spelling], x)
     assert compiled.results[0].tolist() == [[-200, 0, -199]]
     assert compiled.results[1].isfinite().all()
-    assert_expected_inline(compiled.text, """""")
+    assert_expected_inline(
+        compiled.text,
+        """\
+fastops._log_softmax(float32, 1, float32, 1.0)
+--
+fastops._log_softmax_backward(float32, float32, 1, float32, 1.0)""",
+    )
 
 
 @pytest.mark.parametrize("softmax", [torch.softmax, fastops.softmax], ids=["torch", "fastops"])

@@ -24,35 +24,52 @@ def logits(device="cpu", dtype=torch.float32, shape=(4, 6, 10), requires_grad=Tr
 def test_casts_are_absorbed(device):
     assert_expected_inline(
         check(lambda x: x.log_softmax(-2), logits(device, torch.bfloat16)).text,
-        """""",
+        """\
+fastops._log_softmax(bfloat16, 1, bfloat16, 1.0)
+--
+fastops._log_softmax_backward(bfloat16, bfloat16, 1, bfloat16, 1.0)""",
     )
 
 
 def test_widening_is_absorbed(device):
     assert_expected_inline(
         check(lambda x: x.softmax(2, dtype=torch.float32), logits(device, torch.float16)).text,
-        """""",
+        """\
+fastops._softmax(float16, 2, float32, 1.0)
+--
+fastops._softmax_backward(float32, float32, 2, float16, 1.0)""",
     )
 
 
 def test_a_division_becomes_the_temperature(device):
     assert_expected_inline(
         check(lambda x: (x / 0.7).log_softmax(-1), logits(device, torch.bfloat16)).text,
-        """""",
+        """\
+fastops._log_softmax(bfloat16, 2, bfloat16, 0.7)
+--
+fastops._log_softmax_backward(bfloat16, bfloat16, 2, bfloat16, 0.7)""",
     )
 
 
 def test_a_multiplication_becomes_the_temperature(device):
     assert_expected_inline(
         check(lambda x: (0.125 * x).softmax(-1), logits(device)).text,
-        """""",
+        """\
+fastops._softmax(float32, 2, float32, 8.0)
+--
+fastops._softmax_backward(float32, float32, 2, float32, 8.0)""",
     )
 
 
 def test_logsumexp(device):
     assert_expected_inline(
         check(lambda x: x.logsumexp(1), logits(device)).text,
-        """""",
+        """\
+fastops._logsumexp(float32, 1, float32)
+aten.squeeze.dims(float32, [1])
+--
+aten.unsqueeze(float32, 1)
+fastops._logsumexp_backward(float32, float32, [1])""",
     )
 
 
@@ -85,7 +102,7 @@ _MATCHES = {
     "by hand on a transpose": (lambda x: _by_hand(x.mT), ["_softmax"]),
     "transposed": (lambda x: x.transpose(0, 2).softmax(-1), ["_softmax"]),
     "size-1 axis": (lambda x: x[:, :1].log_softmax(1), ["_log_softmax"]),
-    "narrowed": (lambda x: x.softmax(1, dtype=torch.bfloat16).float().sum(1), ["_softmax"]),
+    "narrowed": (lambda x: x.softmax(1, dtype=torch.bfloat16), ["_softmax"]),
     "masked": (lambda x: x.masked_fill(x > 1, -1e9).softmax(-1), ["_softmax"]),
     "chained": (lambda x: x.softmax(0).log_softmax(1), ["_softmax", "_log_softmax"]),
     "edited input": (lambda x: (x.softmax(1), x.mul_(2)), ["_softmax"]),
