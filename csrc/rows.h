@@ -184,7 +184,7 @@ class ShortRows : public Rows<Op, In, Out> {
  public:
   using T = Math<In>;
   static constexpr bool kCanOverlap = false;
-  static constexpr int64_t kStretch = std::min(kUnroll * kWidth<T>, 80);
+  static constexpr int64_t kStretch = std::min(kUnroll * kWidth<T>, Op::kHasPeak ? 80 : 48);
 
   using Base::Base;
 
@@ -194,9 +194,10 @@ class ShortRows : public Rows<Op, In, Out> {
     const int64_t x_ahead = this->ahead(this->layout_.x);
     Vec<T> peaks{};
     if constexpr (Op::kHasPeak) {
-      peaks = each_row(group, n, kNoPeak<T>, max<Vec<T>>,
-                       [&](Group<In, Out> r, int64_t, int64_t i, auto span)
-                           FASTOPS_LAMBDA { return load(r.x + i, span); });
+      const auto element = [&](Group<In, Out> r, int64_t, int64_t i, auto span) FASTOPS_LAMBDA {
+        return pad(load(r.x + i, span), span, kNoPeak<T>);
+      };
+      peaks = across_each(each_row(group, n, kNoPeak<T>, max<Vec<T>>, element).data(), max<Vec<T>>);
     }
     store(summary.peaks, peaks);
     const auto term = [&](Group<In, Out> r, int64_t lane, int64_t i, auto span) FASTOPS_LAMBDA {
@@ -211,12 +212,24 @@ class ShortRows : public Rows<Op, In, Out> {
       if constexpr (Op::kScalesTerms) {
         store(summary.terms + this->first_term(lane) + i, value);
       }
-      return value;
+      return pad(value, span, 0);
     };
-    double* totals = summary.totals;
-    for (const Vec<double>& part : to_doubles(each_row(group, n, 0, std::plus{}, term))) {
-      store(totals, part);
-      totals += kWidth<double>;
+    if constexpr (!Op::kHasPeak && std::is_same_v<Out, float>) {
+      // Terms of either sign cancel, and leave the rounding of a float sum in plain sight.
+      auto sums = each_row(group, n, 0.0, std::plus{}, [&](auto... at) FASTOPS_LAMBDA {
+        const auto [low, high] = to_doubles(term(at...));
+        return low + high;
+      });
+      for (int lane = 0; lane < kWidth<T>; lane += kWidth<double>) {
+        store(summary.totals + lane, across_each(&sums[lane], std::plus{}));
+      }
+    } else {
+      auto sums = each_row(group, n, T{0}, std::plus{}, term);
+      double* totals = summary.totals;
+      for (const Vec<double>& part : to_doubles(across_each(sums.data(), std::plus{}))) {
+        store(totals, part);
+        totals += kWidth<double>;
+      }
     }
   }
 
@@ -257,11 +270,11 @@ class ShortRows : public Rows<Op, In, Out> {
     return together([&](int k) FASTOPS_LAMBDA { return std::min(first + k, group.lanes - 1); });
   }
 
-  // Element `lane` of the result combines `value(row, lane, i, span)` over that row.
-  template <class Combine, class Value>
-  FASTOPS_INLINE Vec<T> each_row(const Group<In, Out>& group, int64_t n, T identity,
-                                 Combine combine, Value value) const {
-    std::array<Vec<T>, kWidth<T>> combined;
+  // For each row, a vector that combines `value(row, lane, i, span)` along it.
+  template <class U, class Combine, class Value>
+  FASTOPS_INLINE auto each_row(const Group<In, Out>& group, int64_t n, U identity, Combine combine,
+                               Value value) const {
+    std::array<Vec<U>, kWidth<T>> combined;
     for (int64_t first = 0; first < kWidth<T>; first += kTogether) {
       const auto lanes = lanes_from(first, group);
       const auto rows =
@@ -269,7 +282,7 @@ class ShortRows : public Rows<Op, In, Out> {
       auto running = together([&](int) FASTOPS_LAMBDA { return splat(identity); });
       for_each_vector<T>(0, first < group.lanes ? n : 0, [&](int64_t i, auto span) FASTOPS_LAMBDA {
         running = together([&](int k) FASTOPS_LAMBDA {
-          return combine(pad(value(rows[k], lanes[k], i, span), span, identity), running[k]);
+          return combine(value(rows[k], lanes[k], i, span), running[k]);
         });
       });
 #pragma GCC unroll 4
@@ -277,7 +290,7 @@ class ShortRows : public Rows<Op, In, Out> {
         combined[first + k] = running[k];
       }
     }
-    return across_each(combined, combine);
+    return combined;
   }
 };
 

@@ -99,8 +99,9 @@ FASTOPS_INLINE Element<V> sum_across(V v) {
 
 // Element i of the result combines the elements of `vectors[i]`, for the price of about three
 // instructions a vector. Overwrites `vectors`.
-template <class V, size_t N, class Combine>
-FASTOPS_INLINE V across_each(std::array<V, N>& vectors, Combine combine) {
+template <class V, class Combine>
+FASTOPS_INLINE V across_each(V* vectors, Combine combine) {
+  constexpr size_t N = kWidth<Element<V>>;
   const auto combine_neighbours = [&]<size_t... I>(V a, V b,
                                                    std::index_sequence<I...>) FASTOPS_LAMBDA {
     return combine(__builtin_shufflevector(a, b, 2 * I...),

@@ -27,8 +27,8 @@ _LOG_SOFTMAX: dict[Target, Target] = {
     fastops.softmax: fastops.log_softmax,
     fastops.softmax.default: fastops.log_softmax.default,
 }
-_LOGS = [torch.log, aten.log, aten.log.default]
-_IN_PLACE_LOGS = [torch.log_, aten.log_, aten.log_.default]
+_LOGS: list[Target] = [torch.log, aten.log, aten.log.default]
+_IN_PLACE_LOGS: list[Target] = [torch.log_, aten.log_, aten.log_.default]
 
 # This graph is not functional, and says nothing of aliasing. These functions and methods are known
 # to neither edit an argument nor return a view of it.
@@ -52,14 +52,19 @@ def _propose(match: Match) -> Proposal | None:
     if len(log.all_input_nodes) != 1 or "out" in log.kwargs:
         return None
     (softmax,) = log.all_input_nodes
-    if softmax.target not in _LOG_SOFTMAX or "out" in softmax.kwargs:
+    is_call = softmax.op in ("call_function", "call_method")  # an input may be named "softmax"
+    if not is_call or softmax.target not in _LOG_SOFTMAX or "out" in softmax.kwargs:
         return None
     in_place = log.target == "log_" or log.target in _IN_PLACE_LOGS
 
     earlier = [user for user in softmax.users if user < log]
     if not all(map(_only_reads, earlier)):
         raise Invalid("the probabilities may be edited before their logarithm is taken")
-    probabilities, logarithms = softmax.meta["example_value"], log.meta["example_value"]
+    probabilities, logarithms = (
+        n.meta.get("example_value", n.meta.get("val")) for n in (softmax, log)
+    )
+    if probabilities is None or logarithms is None:
+        raise Invalid("the graph does not record its tensors' dtypes")
     if any(getattr(probabilities, a) != getattr(logarithms, a) for a in ("dtype", "requires_grad")):
         raise Invalid("autocast or grad mode changes between softmax and log")
 

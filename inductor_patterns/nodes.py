@@ -51,10 +51,14 @@ def before_widening(node: Node) -> Node:
 
 def after_narrowing(node: Node) -> Node:
     """The 16-bit copy of the float32 `node`, if that is its only use, or else `node`."""
-    if len(node.users) == 1 and value(node).dtype == torch.float32:
+    while len(node.users) == 1:
         (user,) = node.users
-        if user.target is CAST and value(user).dtype in HALVES:
-            return user
+        if user.target is not CAST or value(user).dtype not in HALVES:
+            break
+        # On CUDA a second cast, to the same dtype, may follow the first.
+        if value(node).dtype not in (torch.float32, value(user).dtype):
+            break
+        node = user
     return node
 
 
@@ -110,7 +114,8 @@ def replace(old: Node, build: Callable[[Callable[..., Node]], Node]) -> None:
     new = build(call)
     if not is_contiguous(old):
         # Later views, and the caller, may count on the strides.
-        order = sorted(range(value(old).dim()), key=lambda d: -(hint(value(old).stride(d)) or 0))
+        strides = [hint(stride) or 0 for stride in value(old).stride()]
+        order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
         back = [order.index(d) for d in range(len(order))]
         permute, clone = torch.ops.aten.permute.default, torch.ops.aten.clone.default
         dense = call(clone, call(permute, new, order), memory_format=torch.contiguous_format)

@@ -69,7 +69,7 @@ def _apply(graph: Graph, rewrite: Rewrite, forced: bool) -> None:
 
     matcher = PatternMatcherPass(f"fastops_{rewrite.title}")
     for pattern in rewrite.patterns:
-        register_graph_pattern(pattern, pass_dict=matcher)(decide)  # type: ignore[arg-type]
+        register_graph_pattern(pattern, pass_dict=matcher)(decide)
     matcher.apply(graph)
 
 

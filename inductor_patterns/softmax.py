@@ -100,7 +100,8 @@ def _alike(a: Node, b: Any) -> bool:
     return (
         nodes.has_kernel(b)
         and nodes.has_shape(a, value(b).shape)
-        and (value(a).dtype, value(a).device) == (value(b).dtype, value(b).device)
+        and value(a).dtype == value(b).dtype
+        and value(a).device == value(b).device
     )
 
 

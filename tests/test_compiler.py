@@ -199,6 +199,7 @@ def test_aotinductor_packages_do_not_depend_on_us(tmp_path):
     run_python(f"""
         import sys, torch, torch._inductor.codecache
         x = torch.randn(4, 9)
-        torch.testing.assert_close(torch._inductor.aoti_load_package({path!r})(x), x.log_softmax(-1))
+        model = torch._inductor.aoti_load_package({path!r})
+        torch.testing.assert_close(model(x), x.log_softmax(-1))
         assert "fastops" not in sys.modules
     """)

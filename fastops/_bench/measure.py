@@ -15,8 +15,8 @@ from .case import Case
 
 Arm = Callable[..., Tensor]
 
-# Relative to the norm of the right answer. Wide enough for stock's own rounding.
-_TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-10}
+# By element size, relative to the norm of the right answer. Twice stock's error passes too.
+_TOLERANCES = {2: 4e-3, 4: 1e-6, 8: 1e-14}
 
 
 class Result(TypedDict):
@@ -71,9 +71,13 @@ def _check(case: Case, arms: dict[str, Arm], inputs: Sequence[Tensor]) -> None:
         expected = seeded("compile", *inputs).double()
     else:
         expected = seeded("eager", *(t.double() if t.is_floating_point() else t for t in inputs))
-    for name in arms.keys() - ({"eager"} if case.is_random else set()):
-        error = ((seeded(name, *inputs) - expected).norm() / expected.norm()).item()
-        if not error <= _TOLERANCES[inputs[0].element_size()]:
+    errors = {
+        name: ((seeded(name, *inputs) - expected).norm() / expected.norm()).item()
+        for name in arms.keys() - ({"eager"} if case.is_random else set())
+    }
+    stock_error = max(errors.pop("eager", 0), errors.pop("compile"))
+    for name, error in errors.items():
+        if not error <= max(_TOLERANCES[inputs[0].element_size()], 2 * stock_error):
             raise AssertionError(f"{case.name}: {name} is wrong, by a relative {error:.1e}")
 
 

@@ -47,9 +47,20 @@ def _exp_rescale(peak, top, scale, PRECISE: tl.constexpr):
 
 
 @triton.jit
+def _quick_rescale(peak, top, scale, PRECISE: tl.constexpr):
+    # A logarithm hides the error of the quick exponential.
+    return _exp_rescale(peak, top, scale, False)
+
+
+@triton.jit
 def _finish_softmax(x, y, per_lane, peak, total, scale, PRECISE: tl.constexpr):
     # `peak - peak` makes the whole lane NaN when its peak is infinite.
-    return _exp_rescale(x, peak, scale, PRECISE) * _divide(peak - peak + 1.0, total)
+    reciprocal = _divide(peak - peak + 1.0, total)
+    term = _exp_rescale(x, peak, scale, PRECISE)
+    result = term * reciprocal
+    if PRECISE:  # undoes the rounding of the reciprocal
+        result = tl.fma(tl.fma(-result, total, term), reciprocal, result)
+    return result
 
 
 @triton.jit
@@ -89,8 +100,8 @@ def _finish_log_softmax_backward(grad, output, per_lane, peak, total, scale, PRE
 
 
 _SOFTMAX = Reduction(_exp_terms, _exp_rescale, _finish_softmax, -math.inf)
-_LOG_SOFTMAX = Reduction(_exp_terms, _exp_rescale, _finish_log_softmax, -math.inf)
-_LOGSUMEXP = Reduction(_exp_terms, _exp_rescale, _finish_logsumexp, -math.inf, reduces=True)
+_LOG_SOFTMAX = Reduction(_exp_terms, _quick_rescale, _finish_log_softmax, -math.inf)
+_LOGSUMEXP = Reduction(_exp_terms, _quick_rescale, _finish_logsumexp, -math.inf, reduces=True)
 _SOFTMAX_BACKWARD = Reduction(_weighted_grad_terms, None, _finish_softmax_backward, 0.0, inputs=2)
 _LOG_SOFTMAX_BACKWARD = Reduction(_grad_terms, None, _finish_log_softmax_backward, 0.0, inputs=2)
 _WEIGHTED_SOFTMAX = Reduction(_exp_terms, _exp_rescale, _finish_weighted_softmax, -math.inf)

@@ -105,7 +105,7 @@ class _Softmax(Operator):
     def batched(self, x: Tensor, *options: Any) -> Tensor:
         return _call_batched(self, (x,), *options)
 
-    def autocast(  # type: ignore[override]
+    def autocast(
         self, x: Tensor, dim: int, dtype: torch.dtype | None = None, temperature: float = 1.0
     ) -> tuple[Any, ...]:
         return x, dim, dtype or math_dtype(x.dtype), temperature
@@ -129,7 +129,7 @@ def _in_memory_order(x: Tensor, dims: Sequence[int]) -> tuple[list[int], list[in
     return order, sorted(order.index(dim) for dim in dims)
 
 
-def _peak(x: Tensor, dims: Sequence[int]) -> Tensor:
+def _peak(x: Tensor, dims: list[int]) -> Tensor:
     return x.detach().amax(dims, keepdim=True) if x.numel() else x.new_zeros(())
 
 
@@ -233,7 +233,7 @@ class _LogSumExp(Operator):
         dims = [dim + 1 for dim in self._check_dims(dims, keepdim, x.dim() - 1)]
         return self.op(x.unsqueeze(-1), dims, True).view(_reduced_shape(x.shape, dims, keepdim))
 
-    def autocast(self, x: Tensor, *options: Any) -> tuple[Any, ...]:  # type: ignore[override]
+    def autocast(self, x: Tensor, *options: Any) -> tuple[Any, ...]:
         return x.to(math_dtype(x.dtype)), *options
 
     def save(self, ctx: Any, result: Tensor, *args: Any) -> None:

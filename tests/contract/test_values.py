@@ -21,7 +21,7 @@ def test_our_kernel_runs(op, backend):
 
 
 @every_dtype
-@pytest.mark.parametrize(("shape", "dim"), [((7, 45), -1), ((3, 1001), 1), ((2, 21, 4, 6), 1)])
+@pytest.mark.parametrize(("shape", "dim"), [((99, 45), -1), ((35, 1001), 1), ((5, 21, 4, 6), 1)])
 def test_dtypes(op, backend, dtype, shape, dim):
     backend.require(dtype)
     op.check(op.sample(shape, dim, dtype, backend.device), dim)
@@ -40,14 +40,15 @@ def _around(*sizes):
 
 @every_dtype
 def test_cpu_thresholds(op, dtype):
-    for n in [*range(1, 36), *_around(64, 80, 128, 256, 1024, 2048, 4096, 8192)]:
-        args = op.sample((131, n), 1, dtype)
+    # Many lanes each: over a few, stock's largest error is a matter of luck.
+    for n in [*range(1, 36), *_around(48, 64, 80, 128, 256, 1024, 2048, 4096, 8192)]:
+        args = op.sample((131 + 30000 // n, n), 1, dtype)
         result = op.check(args, 1)
         # A row alone takes other paths, to the same bits.
         assert_same(op(*map_tensors(lambda t: t[-1:], args)), result[-1:])
     for n in (2, *_around(8, 256, 512)):
         for inner in _around(4, 16, 64, 256):
-            op.check(op.sample((2, n, inner), 1, dtype), 1)
+            op.check(op.sample((1 + 1000 // inner, n, inner), 1, dtype), 1)
     for inner in _around(1024):
         op.check(op.sample((3, inner), 0, dtype), 0)
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from torch.utils.checkpoint import checkpoint
 
 import fastops
 
@@ -133,6 +134,14 @@ def test_a_logarithm_without_gradient_stays_so():
         return p * logarithm
 
     assert "_log_softmax" not in check(function, torch.randn(4, 6, requires_grad=True)).kernels
+
+
+def test_an_input_named_softmax():
+    def function(x):
+        softmax = x.softmax(1)
+        return checkpoint(lambda: softmax.log(), use_reentrant=False)
+
+    assert "_softmax" in check(function, torch.randn(4, 6, requires_grad=True)).kernels
 
 
 def test_autocast(device):

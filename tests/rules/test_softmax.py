@@ -158,7 +158,8 @@ def test_attention_fusion_survives(device):
     def attention(q, k, v):
         return torch.matmul(q, k.transpose(-2, -1)).div(4.0).softmax(dim=-1).matmul(v)
 
-    compiled = check(attention, *torch.randn(3, 2, 4, 32, 16, device=device))
+    dtype = torch.float16 if device == "cuda" else torch.float32  # as stock fuses it
+    compiled = check(attention, *torch.randn(3, 2, 4, 32, 16, dtype=dtype, device=device))
     assert "scaled_dot_product" in compiled.text
     assert not compiled.kernels
 
@@ -195,6 +196,12 @@ def test_small_ops_are_declined_with_the_reason(caplog):
     assert caplog.messages == [
         "softmax declined on float32[4, 6, 10]: too small to repay a separate call"
     ]
+
+
+def test_a_result_that_inductor_need_not_store_is_declined(device):
+    x = logits(device, shape=_WORTHWHILE[device])
+    target = torch.zeros(len(x), dtype=torch.long, device=device)
+    assert not check(lambda x: F.cross_entropy(x, target), x, force=False).kernels
 
 
 @needs_gpu
