@@ -97,7 +97,7 @@ def _propose_backward(
 
 
 def _alike(a: Node, b: Any) -> bool:
-    return (
+    return bool(
         nodes.has_kernel(b)
         and nodes.has_shape(a, value(b).shape)
         and value(a).dtype == value(b).dtype

@@ -33,7 +33,7 @@ def _gpu_backward(shape: Shape) -> float:
     half, n = shape.dtype in HALVES, shape.n
     if shape.inner > 1:
         return 0.4 if n > 512 or (half and 8 < n <= 32) else 0.0
-    if n % 4 and (n > 16384 or (half and not 128 < n <= 1024)):
+    if n % 2 and (n > 16384 or (half and not 128 < n <= 1024)):
         return 0.6
     return 0.3 if n * shape.dtype.itemsize > 128 * 1024 else 0.0
 

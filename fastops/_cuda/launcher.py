@@ -40,11 +40,16 @@ class _Launch:
         self._arguments = tuple(arguments[name] for name in names)
         self._compiled: Callable[..., None] | None = None
 
-    def __call__(self, device: int, tensors: tuple[Tensor | None, ...], scale: float) -> None:
+    def __call__(
+        self,
+        device: int,
+        tensors: tuple[Tensor | None, ...],
+        pointers: tuple[int | None, ...],
+        scale: float,
+    ) -> None:
         # The JIT works out its specialisation on every call, which takes longer than a small
         # kernel runs. The plan's key has settled it already.
         if self._compiled is not None and device == torch._C._cuda_getDevice():
-            pointers = [None if t is None else t.data_ptr() for t in tensors]
             stream = torch._C._cuda_getCurrentRawStream(device)
             self._compiled(*pointers, scale, *self._arguments, stream=stream)
             return
@@ -79,12 +84,16 @@ def _plan(
     op: Reduction,
     shape: tuple[int, ...],
     dim: int,
-    strides: tuple[tuple[int, ...], ...],
+    x_strides: tuple[int, ...],
+    y_strides: tuple[int, ...] | None,
     dtypes: tuple[torch.dtype, torch.dtype],
     misalignments: tuple[int, int, int],
     device: int,
 ) -> _Plan | None:
-    layout = fold(shape, dim, strides)
+    dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    layout = fold(
+        shape, dim, (x_strides, y_strides or x_strides, x_strides if op.reduces else dense)
+    )
     if layout is None:
         return None
     itemsizes = [dtype.itemsize for dtype in dtypes]
@@ -155,20 +164,13 @@ def launch(
     """Fills the contiguous `out`. `y` has the shape and dtype of `x`; `per_lane` is contiguous."""
     if out.numel() == 0:
         return out
-    second = x if y is None else y
     device = x.get_device()
+    x_at = x.data_ptr()
+    y_at, y_strides = (x_at, None) if y is None else (y.data_ptr(), y.stride())
+    per_lane_at = None if per_lane is None else per_lane.data_ptr()
+    misalignments = x_at % _VECTOR_BYTES, y_at % _VECTOR_BYTES, (per_lane_at or 0) % _VECTOR_BYTES
     plan = _plan(
-        op,
-        x.shape,
-        dim,
-        (x.stride(), second.stride(), x.stride() if op.reduces else out.stride()),
-        (x.dtype, out.dtype),
-        (
-            x.data_ptr() % _VECTOR_BYTES,
-            second.data_ptr() % _VECTOR_BYTES,
-            0 if per_lane is None else per_lane.data_ptr() % _VECTOR_BYTES,
-        ),
-        device,
+        op, x.shape, dim, x.stride(), y_strides, (x.dtype, out.dtype), misalignments, device
     )
     if plan is None:
         # The kernel may work in place, so the output can hold the copy.
@@ -176,9 +178,12 @@ def launch(
         x = out.copy_(x) if fits else x.contiguous()
         return launch(op, dim, out, x, None if y is None else y.contiguous(), per_lane, scale)
 
-    summaries = None
+    summaries = summaries_at = None
     if plan.summaries:
         summaries = x.new_empty(plan.summaries, dtype=torch.promote_types(x.dtype, torch.float32))
+        summaries_at = summaries.data_ptr()
+    tensors = x, x if y is None else y, per_lane, out, summaries
+    pointers = x_at, y_at, per_lane_at, out.data_ptr(), summaries_at
     for step in plan.launches:
-        step(device, (x, second, per_lane, out, summaries), scale)
+        step(device, tensors, pointers, scale)
     return out

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import forward_ad
 
 _LIBRARY = torch.library.Library("fastops", "DEF")
@@ -26,7 +27,10 @@ def _define(schema: str, *tags: torch.Tag) -> tuple[str, Any]:
 
 
 def define_kernel(family: str, schema: str, fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Kernel `_name` is registered for the CPU by `csrc`, and is `_cuda.family.name` on CUDA."""
+    """Returns the function by which `Operator.run` calls the kernel.
+
+    Kernel `_name` is registered for the CPU by `csrc`, and is `_cuda.family.name` on CUDA.
+    """
     # Kernels take any strides, so Inductor need not restore those of eager mode.
     name, op = _define(schema, torch.Tag.flexible_layout)
 
@@ -37,7 +41,16 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Tensor]) -> Call
     TRITON_KERNELS[name] = lambda *args: load()(*args)
     _LIBRARY.impl(name, TRITON_KERNELS[name], "CUDA")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
-    return op._op  # without the Python wrapper, which costs a tenth of a small call
+    label = f"fastops::{name}"
+
+    # A trip through the dispatcher and back to Python costs as much as a kernel launch.
+    def call(x: Tensor, *args: Any) -> Tensor:
+        if x.is_cuda and type(x) is Tensor:
+            with _RecordFunctionFast(label):
+                return load()(x, *args)
+        return op._op(x, *args)
+
+    return call
 
 
 @functools.cache
