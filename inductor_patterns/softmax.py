@@ -138,7 +138,7 @@ def _propose_logsumexp(match: Match) -> Proposal | None:
 def _is_zero(node: Node) -> bool:
     if node.target is aten.full.default:
         return node.args[:2] == ([], 0)
-    return node.target is aten.scalar_tensor.default and node.args[0] == 0
+    return node.target is aten.scalar_tensor.default and node.args[:1] == (0,)
 
 
 def _propose_logsumexp_backward(match: Match) -> Proposal | None:

@@ -30,6 +30,12 @@ class Reduction:
     reduces: bool = False  # one result for each lane, not for each element
 
 
+def _bind(kernel: Any, grid: tuple[int, int, int]) -> Callable[..., None]:
+    """`kernel[grid]` without Triton's profiling hooks, which are a third of its cost."""
+    run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
+    return lambda stream, *args: run(*grid, stream, function, metadata, None, None, None, *args)
+
+
 class _Launch:
     """The kernel, bound to its grid and to every argument but the tensors and the scale."""
 
@@ -51,14 +57,14 @@ class _Launch:
         # kernel runs. The plan's key has settled it already.
         if self._compiled is not None and device == torch._C._cuda_getDevice():
             stream = torch._C._cuda_getCurrentRawStream(device)
-            self._compiled(*pointers, scale, *self._arguments, stream=stream)
+            self._compiled(stream, *pointers, scale, *self._arguments)
             return
         with torch.cuda.device(device):
             kernel = reduction.reduce_lanes[self._grid](
                 *tensors, scale, *self._arguments, num_warps=self._warps
             )
             if kernel is not None:  # the interpreter compiles nothing
-                self._compiled = kernel[self._grid]
+                self._compiled = _bind(kernel, self._grid)
 
 
 class _Plan(NamedTuple):

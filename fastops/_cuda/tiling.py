@@ -47,7 +47,9 @@ def _rows(rows: int, n: int, work: Work) -> Tiling:
     if n <= 24576:
         return Tiling(1, 8192 // registers, 16)
     if n * work.itemsize <= 160 * 1024 or work.reduces:
-        return Tiling(1, 16384 // registers, 16)
+        # Two 16-bit inputs pack into the registers of one float32.
+        packs = work.itemsize == 2 and work.inputs == 2 and work.vector > 1
+        return Tiling(1, 32768 if packs else 16384 // registers, 16)
     return Tiling(1, 32768 // registers // work.inputs, 32)
 
 

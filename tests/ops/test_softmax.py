@@ -147,11 +147,12 @@ def test_temperature_does_not_overflow(backend):
 def test_dtype_casts_first_and_the_gradient_casts_back(backend, name, source, dtype):
     backend.require(source)
     backend.require(dtype)
-    x = torch.randn(3, 200, device=backend.device).to(source).requires_grad_()
+    x = torch.randn(64, 200, device=backend.device).to(source).requires_grad_()
     result = getattr(fastops, name)(x, 1, dtype)
     exact = getattr(torch, name)(x.detach().to(dtype).double(), 1)
     assert result.dtype == dtype
-    assert_accurate(result.detach(), exact, row_scale(exact, 1))
+    stock = getattr(torch, name)(x.detach(), 1, dtype)
+    assert_accurate(result.detach(), exact, row_scale(exact, 1), stock)
 
     upstream = torch.randn_like(result)
     (gradient,) = torch.autograd.grad(result, x, upstream)
