@@ -111,6 +111,8 @@ class Operator:
         return (self.reference if args[0].is_complex() else self.run)(*self.check(*args))
 
     def _on_other_backends(self, *args: Any) -> Tensor:
+        for layout in {a.layout for a in args if isinstance(a, Tensor)} - {torch.strided}:
+            raise NotImplementedError(f"fastops.{self.name}: inputs must be dense, not {layout}")
         return self.reference(*self.check(*args))
 
     def _on_fake(self, *args: Any) -> Tensor:
