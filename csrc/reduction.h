@@ -6,6 +6,7 @@
 //   kHasPeak                        false for a plain sum
 //   kReduces                        the result is `factor`, one for each lane
 //   kScalesTerms                    `finish` is `term * factor`, so terms are worth keeping
+//   kCancels                        `finish` cancels the total, so short rows sum in double
 //   term(x, y, peak)                what an element adds to the total
 //   rescale(peak, top)              the factor that moves a total from `peak` to `top`
 //   factor(peak, total, per_lane)   what `finish` needs, computed once for each lane

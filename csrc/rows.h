@@ -214,8 +214,7 @@ class ShortRows : public Rows<Op, In, Out> {
       }
       return pad(value, span, 0);
     };
-    if constexpr (!Op::kHasPeak && std::is_same_v<Out, float>) {
-      // Terms of either sign cancel, and leave the rounding of a float sum in plain sight.
+    if constexpr (Op::kCancels && std::is_same_v<Out, float>) {
       auto sums = each_row(group, n, 0.0, std::plus{}, [&](auto... at) FASTOPS_LAMBDA {
         const auto [low, high] = to_doubles(term(at...));
         return low + high;

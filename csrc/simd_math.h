@@ -82,7 +82,7 @@ FASTOPS_INLINE V exp(V x) {
 }
 
 // exp(x * scale) on the same terms, a third cheaper. In float its relative error is
-// 1e-7 * (1 + |x * scale|), which a logarithm or a 16-bit result hides.
+// 1e-7 * (1 + |x * scale|), which log_softmax or a 16-bit result hides.
 template <class V>
 FASTOPS_INLINE V quick_exp(V x, Element<V> scale) {
   if constexpr (std::is_same_v<Element<V>, double>) {

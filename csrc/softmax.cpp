@@ -18,6 +18,7 @@ struct SumOfExp {
   static constexpr bool kHasPeak = true;
   static constexpr bool kReduces = false;
   static constexpr bool kScalesTerms = false;
+  static constexpr bool kCancels = false;
 
   FASTOPS_INLINE V scaled_exp(V x) const { return Quick ? quick_exp(x, scale) : exp(x * scale); }
   FASTOPS_INLINE V term(V x, V, V peak) const { return scaled_exp(x - peak); }
@@ -48,7 +49,7 @@ struct LogSoftmax : SumOfExp<T, true> {
 };
 
 template <class T, class Out>
-struct LogSumExp : SumOfExp<T, true> {
+struct LogSumExp : SumOfExp<T, sizeof(Out) == 2> {
   using V = Vec<T>;
   static constexpr bool kReduces = true;
 
@@ -78,6 +79,7 @@ struct PlainSum {
   static constexpr bool kHasPeak = false;
   static constexpr bool kReduces = false;
   static constexpr bool kScalesTerms = false;
+  static constexpr bool kCancels = false;
 
   FASTOPS_INLINE V factor(V, V total, V) const { return total; }
 
@@ -87,6 +89,8 @@ struct PlainSum {
 template <class T, class Out>
 struct SoftmaxBackward : PlainSum<T> {
   using V = Vec<T>;
+  static constexpr bool kCancels = true;
+
   FASTOPS_INLINE V term(V grad, V output, V) const { return grad * output; }
   FASTOPS_INLINE V finish(V grad, V output, V, V total) const {
     return (grad - total) * output * this->scale;

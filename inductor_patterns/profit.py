@@ -25,7 +25,7 @@ class _Machine(NamedTuple):
     least_gain_us: float  # covers the host's cost of one more call
 
 
-_MACHINES = {"cuda": _Machine(3e6, 10), "cpu": _Machine(4e4, 20)}
+_MACHINES = {"cuda": _Machine(3e6, 10), "cpu": _Machine(4e4, 40)}
 
 
 class Shape(NamedTuple):
@@ -54,20 +54,24 @@ def _is_view(node: Node) -> bool:
     )
 
 
+def _is_matmul(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.overloadpacket in _MATMULS
+
+
 def _is_opaque(node: Node) -> bool:
     """Whether Inductor calls `node` as it is, with operands and result in memory."""
     target = node.target
     if not isinstance(target, OpOverload):
         return node.op != "call_function"
-    return (
-        target.namespace not in ("aten", "prims")
-        or target.overloadpacket in _MATMULS
-        or target in fallbacks
-    )
+    return target.namespace not in ("aten", "prims") or _is_matmul(node) or target in fallbacks
 
 
 def _is_stored(node: Node) -> bool:
     return any(_is_stored(user) if _is_view(user) else _is_opaque(user) for user in node.users)
+
+
+def _feeds_matmul(node: Node) -> bool:
+    return any(_feeds_matmul(user) if _is_view(user) else _is_matmul(user) for user in node.users)
 
 
 def _base(node: Node) -> Node:
@@ -109,7 +113,12 @@ def objection(
         return "too small to repay a separate call"
     if not _is_stored(result) and 8 * _bytes(result) > _bytes(inputs[0]):
         return "Inductor fuses it into what follows, and need not store it"
+    # Inductor pads the rows of its own buffers, and a GPU's matmul is much slower without that.
+    if x.is_cuda and _feeds_matmul(result) and sizes[-1] * value(result).element_size() % 16:
+        return "the matmul that follows needs its rows padded"
     # What Inductor would have kept in registers must now be written, and read back.
-    if saved - 2 * sum(_bytes(node) for node in inputs if not _is_in_memory(node)) < least_gain:
+    unfused = [node for node in inputs if not _is_in_memory(node)]
+    transposes = any(node.target is aten.clone.default for node in unfused)
+    if transposes or saved - 2 * sum(map(_bytes, unfused)) < least_gain:
         return "Inductor fuses it with what computes its input"
     return None

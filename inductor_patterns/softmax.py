@@ -38,7 +38,7 @@ def _temperature(scaling: Node) -> float | None:
 
 def _before_relayout(x: Node, dim: int) -> Node:
     """Skips softmax's contiguous copy of a channels_last input where the kernel is as quick."""
-    if x.target is aten.clone.default and value(x).is_cuda and dim == 1:
+    if x.target is aten.clone.default and dim == 1:
         source = x.all_input_nodes[0]
         channels = nodes.hint(value(source).size(1))
         if channels and channels <= 32 and nodes.hint(value(source).stride(1)) == 1:

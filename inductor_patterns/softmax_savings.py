@@ -11,7 +11,7 @@ _FRESH_PAGES = 32 << 20
 
 
 def _fills_cpu_vectors(shape: Shape) -> bool:
-    return shape.inner >= 8 if shape.inner > 1 else shape.n >= 10
+    return shape.n >= 10 and (shape.inner == 1 or shape.inner >= 16)
 
 
 def forward(shape: Shape) -> float:
@@ -42,7 +42,8 @@ def _cpu_backward(shape: Shape, has_quicker_rows: bool) -> float:
     # These do little arithmetic, so working in place is worth more than our kernel is.
     if shape.has_spare_buffer or not _fills_cpu_vectors(shape):
         return 0.0
-    return 0.5 if shape.bytes >= _FRESH_PAGES or shape.inner > 1 or has_quicker_rows else 0.0
+    is_quicker = shape.bytes >= 8 << 20 if shape.inner > 1 else has_quicker_rows
+    return 0.5 if is_quicker or shape.bytes >= _FRESH_PAGES else 0.0
 
 
 def softmax_backward(shape: Shape) -> float:
@@ -51,7 +52,7 @@ def softmax_backward(shape: Shape) -> float:
 
 def log_softmax_backward(shape: Shape) -> float:
     if shape.device == "cpu":
-        return _cpu_backward(shape, shape.n >= 128 or shape.dtype in HALVES)
+        return _cpu_backward(shape, shape.n >= 256 or shape.dtype in HALVES)
     return _gpu_backward(shape)
 
 

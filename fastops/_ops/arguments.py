@@ -32,6 +32,8 @@ def check_alike(op: str, names: str, a: Tensor, b: Tensor) -> None:
 
 def wrap_dim(op: str, dim: int, rank: int) -> int:
     """Counts `dim` from the front. As in torch, a 0-d tensor has one axis for this purpose."""
+    if dim is None:
+        raise TypeError(f"fastops.{op}: dim must be an int, but is None")
     axes = rank or 1
     if not -axes <= dim < axes:
         raise IndexError(

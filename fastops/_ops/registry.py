@@ -60,6 +60,14 @@ def _backend_is_next(raw_keyset: int) -> bool:
     return remaining.highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA)
 
 
+def _needs_reference(x: Tensor) -> bool:
+    return (
+        forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or x.is_complex()
+    )
+
+
 class Operator:
     """An op whose first argument is a tensor and whose result is one. Constructing registers it.
 
@@ -107,6 +115,23 @@ class Operator:
         )
         return pull_back(grad)
 
+    def __call__(self, x: Tensor, *options: Any) -> Tensor:
+        """`self.op`, for an op of one tensor. On the CPU, dispatch is half of a small call."""
+        if (
+            not torch.compiler.is_compiling()
+            and type(x) is Tensor
+            and x.is_cpu
+            and x.layout is torch.strided
+            and not (x.requires_grad and torch.is_grad_enabled())
+            and not _needs_reference(x)
+            # Whatever watches the dispatcher must see the public op.
+            and not torch.overrides.has_torch_function_unary(x)
+            and not torch._C._len_torch_dispatch_stack()
+            and not torch._C._is_tracing()
+        ):
+            return self.run(*self.check(x, *options))
+        return self.op(x, *options)
+
     def _on_backend(self, *args: Any) -> Tensor:
         return (self.reference if args[0].is_complex() else self.run)(*self.check(*args))
 
@@ -133,11 +158,7 @@ class Operator:
     def _on_autograd(self, keyset: DispatchKeySet, *args: Any) -> Tensor:
         # `torch.library.register_autograd` would drop tangents silently, fail under
         # `torch.func.grad`, and cost several microseconds when there is nothing to record.
-        if (
-            forward_ad._current_level >= 0
-            or torch._C._are_functorch_transforms_active()
-            or args[0].is_complex()
-        ):
+        if _needs_reference(args[0]):
             return self.reference(*self.check(*args))
         records = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
         if not records and _backend_is_next(keyset.raw_repr()):

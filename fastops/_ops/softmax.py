@@ -248,11 +248,11 @@ class _LogSumExp(Operator):
 
 _softmax = _Softmax(
     "softmax", torch.softmax, lambda g, y, dim: y * (g - (g * y).sum(dim, keepdim=True))
-).op
+)
 _log_softmax = _Softmax(
     "log_softmax", torch.log_softmax, lambda g, y, dim: g - y.exp() * g.sum(dim, keepdim=True)
-).op
-_logsumexp = _LogSumExp().op
+)
+_logsumexp = _LogSumExp()
 
 
 def softmax(
@@ -271,4 +271,4 @@ def log_softmax(
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
     """`torch.logsumexp(input, dim, keepdim)`, in one pass over `input`."""
-    return _logsumexp(input, dim, keepdim)
+    return _logsumexp.op(input, dim, keepdim)

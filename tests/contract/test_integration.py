@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from fastops._bench.arms import kernels_run
 
@@ -62,11 +63,12 @@ _TRANSFORMS = {
 
 
 @pytest.mark.parametrize("transform", _TRANSFORMS)
-def test_torch_func(op, device, transform):
+@pytest.mark.parametrize("raw", [False, True], ids=["function", "raw"])
+def test_torch_func(op, device, transform, raw):
     args = op.sample((3, 4), -1, torch.float64, device)
     actual, expected = (
         _TRANSFORMS[transform](_of_tensors(f, args), tuple(tensors(args)))
-        for f in (op.raw, op.stock)
+        for f in (op.raw if raw else op, op.stock)
     )
     torch.testing.assert_close(actual, expected)
 
@@ -138,6 +140,12 @@ def test_export_names_the_public_op(op, device, strict):
     assert op.raw in [node.target for node in loaded.graph.nodes]
     other = tensors(op.sample((7, 9), 1, device=device))
     assert_same(loaded.module()(other), function(*other))
+
+
+def test_tracers_see_the_public_op(op):
+    args = op.sample((3, 4), 1)
+    graph = make_fx(_of_tensors(op, args))(*tensors(args)).graph
+    assert [node.target for node in graph.nodes if node.op == "call_function"] == [op.raw]
 
 
 def test_meta_tensors(op):

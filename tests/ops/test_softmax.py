@@ -235,6 +235,7 @@ _backward = torch.ops.fastops.log_softmax_backward
         (lambda x: fastops.softmax(x, 0, temperature=nan), ValueError, "temperature .* is nan"),
         (lambda x: fastops.softmax(x, 0, temperature=inf), ValueError, "temperature .* is inf"),
         (lambda x: fastops.softmax(x.to_sparse(), 0), NotImplementedError, "not torch.sparse_coo"),
+        (lambda x: fastops.softmax(x, None), (TypeError, RuntimeError), "dim"),
         (lambda x: fastops.softmax(x[0, 0], 1), IndexError, "dim .* is 1"),
         (lambda x: fastops.logsumexp(x, [1, -1]), RuntimeError, r"dim .* is \[1, -1\]"),
         (lambda x: fastops.logsumexp(x, []), RuntimeError, r"dim .* is \[\]"),
