@@ -5,7 +5,7 @@ Times are counted in floors: the time to copy the bytes that the op must touch.
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -66,12 +66,14 @@ def _is_opaque(node: Node) -> bool:
     return target.namespace not in ("aten", "prims") or _is_matmul(node) or target in fallbacks
 
 
+def _readers(node: Node) -> Iterator[Node]:
+    """The users of `node`, looking through views."""
+    for user in node.users:
+        yield from _readers(user) if _is_view(user) else [user]
+
+
 def _is_stored(node: Node) -> bool:
-    return any(_is_stored(user) if _is_view(user) else _is_opaque(user) for user in node.users)
-
-
-def _feeds_matmul(node: Node) -> bool:
-    return any(_feeds_matmul(user) if _is_view(user) else _is_matmul(user) for user in node.users)
+    return any(map(_is_opaque, _readers(node)))
 
 
 def _base(node: Node) -> Node:
@@ -88,6 +90,11 @@ def _is_in_memory(node: Node) -> bool:
 
 def _bytes(node: Node) -> int:
     return math.prod(hint(size) or 0 for size in value(node).shape) * value(node).element_size()
+
+
+def _has_ragged_rows(node: Node) -> bool:
+    tensor = value(node)
+    return tensor.dim() > 1 and (hint(tensor.size(-1)) or 0) * tensor.element_size() % 16 != 0
 
 
 def objection(
@@ -114,7 +121,7 @@ def objection(
     if not _is_stored(result) and 8 * _bytes(result) > _bytes(inputs[0]):
         return "Inductor fuses it into what follows, and need not store it"
     # Inductor pads the rows of its own buffers, and a GPU's matmul is much slower without that.
-    if x.is_cuda and _feeds_matmul(result) and sizes[-1] * value(result).element_size() % 16:
+    if x.is_cuda and _has_ragged_rows(result) and any(map(_is_matmul, _readers(result))):
         return "the matmul that follows needs its rows padded"
     # What Inductor would have kept in registers must now be written, and read back.
     unfused = [node for node in inputs if not _is_in_memory(node)]

@@ -26,6 +26,11 @@ class Work(NamedTuple):
     reduces: bool
     multiprocessors: int
 
+    @property
+    def registers(self) -> int:
+        """For each element."""
+        return 2 if self.itemsize == 8 else 1
+
 
 def choose(layout: Layout, work: Work) -> Tiling:
     if all(s.axis <= 1 for s in layout.strides):
@@ -35,9 +40,9 @@ def choose(layout: Layout, work: Work) -> Tiling:
 
 def _rows(rows: int, n: int, work: Work) -> Tiling:
     few = rows < work.multiprocessors // 2
-    registers = 2 if work.itemsize == 8 else 1  # for each element
+    registers = work.registers
     if n * registers <= (32768 if few else 16384):
-        return _held_rows(rows, n, registers, work)
+        return _held_rows(rows, n, work)
     if few or n > 2**20:
         if n <= 2**18:
             return Tiling(1, 2048, 4, parts=cdiv(n, 2048))
@@ -53,12 +58,12 @@ def _rows(rows: int, n: int, work: Work) -> Tiling:
     return Tiling(1, 32768 // registers // work.inputs, 32)
 
 
-def _held_rows(rows: int, n: int, registers: int, work: Work) -> Tiling:
+def _held_rows(rows: int, n: int, work: Work) -> Tiling:
     """Every thread on a row repeats its shuffles and its logarithm, so a row gets few threads."""
     scalar = work.vector == 1
     # Enough threads to read whole sectors, and to keep each one's share in registers.
     coalesced = min(next_power_of_2(cdiv(n, max(7, 2 * work.vector))), WARP if scalar else 8)
-    threads = max(coalesced, next_power_of_2(cdiv(n * registers, 20 if scalar else 40)))
+    threads = max(coalesced, next_power_of_2(cdiv(n * work.registers, 20 if scalar else 40)))
     # A small tensor is bound by latency instead.
     while rows * threads < 256 * work.multiprocessors and 8 * threads < n:
         threads *= 2
@@ -84,8 +89,7 @@ _HELD_COLUMNS = (
 
 
 def _columns(layout: Layout, work: Work) -> Tiling:
-    n = layout.n
-    registers = 2 if work.itemsize == 8 else 1
+    n, registers = layout.n, work.registers
     if n <= 32 and not layout.is_columns:
         return Tiling(128, 1, 4, held=n)  # a transposition: one thread takes a whole lane
 
