@@ -19,6 +19,9 @@ WHOLE = tl.constexpr(0)
 SUMMARISE = tl.constexpr(1)
 WRITE = tl.constexpr(2)
 
+# Adding this few terms pairwise is no more accurate than adding them in turn; float64 is.
+_SHORT_SUM = tl.constexpr(64)
+
 
 @triton.jit
 def _collapse(peaks, totals, scale, RESCALE: tl.constexpr, PRECISE: tl.constexpr):
@@ -36,7 +39,13 @@ def _collapse(peaks, totals, scale, RESCALE: tl.constexpr, PRECISE: tl.constexpr
         for i in tl.static_range(len(peaks)):
             scaled += (totals[i] * RESCALE(peaks[i], top, scale, PRECISE),)
         totals = scaled
-    return top, tl.sum(_pairwise_sum(totals, 0, len(totals)), AXIS, keep_dims=MANY)
+    elif PRECISE and len(totals) * totals[0].shape[1] <= _SHORT_SUM:
+        wide = ()
+        for i in tl.static_range(len(totals)):
+            wide += (totals[i].to(tl.float64),)
+        totals = wide
+    total = tl.sum(_pairwise_sum(totals, 0, len(totals)), AXIS, keep_dims=MANY)
+    return top, total.to(scale.dtype)
 
 
 @triton.jit
