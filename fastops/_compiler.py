@@ -36,9 +36,10 @@ def _with_rules(compile_main: Callable[..., Any]) -> Callable[..., Any]:
 
             from ._passes import chained_passes
 
-            # An AOTInductor package must run in a process that has no fastops.
-            passes = {} if V.aot_compilation else chained_passes(_switches.settings())
             call = signature.bind(*args, **kwargs)
+            inputs = call.arguments["example_inputs_"]
+            # An AOTInductor package must run in a process that has no fastops.
+            passes = {} if V.aot_compilation else chained_passes(_switches.settings(), inputs)
             # The backward is compiled later, outside this call, and needs the same cache key.
             call.arguments["inner_compile"] = config.patch(passes)(call.arguments["inner_compile"])
         except Exception as error:

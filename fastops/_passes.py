@@ -2,16 +2,19 @@
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 import inductor_patterns
 from inductor_patterns import Settings
+from inductor_patterns.nodes import hint
 from inductor_patterns.rule import Stage, apply_rules
 
 from . import _cpu
@@ -37,6 +40,7 @@ class _Chain(CustomGraphPass):
     stage: Stage
     settings: Settings
     code: str
+    sizes: tuple[int, ...]
 
     def __call__(self, graph: Graph) -> None:
         for custom_pass in self.theirs:
@@ -46,14 +50,18 @@ class _Chain(CustomGraphPass):
     def uuid(self) -> Any:
         # A user's pass without a uuid turns caching off, as it does without us.
         theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.theirs]
-        return (*theirs, self.code, repr(self.settings)) if all(theirs) else None
+        return (*theirs, self.code, repr(self.settings), self.sizes) if all(theirs) else None
 
 
-def chained_passes(settings: Settings) -> dict[str, CustomGraphPass]:
+def chained_passes(settings: Settings, inputs: Sequence[Any]) -> dict[str, CustomGraphPass]:
     """The config entries to patch in."""
+    # Rules decide by the hints of dynamic sizes, which torch's keys leave out. A cached decision
+    # serves only sizes within a factor of four.
+    hints = (hint(size) or 0 for size in inputs if isinstance(size, torch.SymInt))
+    sizes = tuple(size.bit_length() // 2 for size in hints)
     passes: dict[str, CustomGraphPass] = {}
     for hook, stage in _HOOKS.items():
         theirs = getattr(config, hook) or ()
         theirs = tuple(theirs) if isinstance(theirs, list | tuple) else (theirs,)
-        passes[hook] = _Chain(theirs, stage, settings, _code_digest())
+        passes[hook] = _Chain(theirs, stage, settings, _code_digest(), sizes)
     return passes

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, CallMethodVarArgs, Match
 from torch.fx import Node
 from torch.fx.node import Target
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .rule import Invalid, Proposal, Rewrite, Stage
 
@@ -35,16 +36,28 @@ _IN_PLACE_LOGS: list[Target] = [torch.log_, aten.log_, aten.log_.default]
 _READERS = frozenset(
     {"add", "sub", "mul", "div", "truediv", "neg", "pow", "matmul", "gt", "ge", "lt", "le"}
     | {"sum", "mean", "max", "amax", "argmax", "topk", "gather", "multinomial", "size", "log"}
+    | {"clone", "linear"}
+)
+# These may return a view, and edit nothing themselves.
+_VIEWS = frozenset(
+    {"getitem", "detach", "view", "reshape", "flatten", "transpose", "float", "to", "contiguous"}
 )
 
 
-def _only_reads(node: Node) -> bool:
-    if node.op == "call_function":
-        module = getattr(node.target, "__module__", None)
-        name = node.target.__name__ if module in ("torch", "_operator") else None  # type: ignore[union-attr]
-    else:
-        name = node.target
-    return name in _READERS and "out" not in node.kwargs
+def _name(node: Node) -> Target | None:
+    if node.op != "call_function":
+        return node.target
+    known = getattr(node.target, "__module__", None) in ("torch", "torch._C._nn", "_operator")
+    return node.target.__name__ if known and "out" not in node.kwargs else None  # type: ignore[union-attr]
+
+
+def _is_only_read(tensor: Node, until: Node, through_views: bool) -> bool:
+    return all(
+        _name(user) in _READERS
+        or (through_views and _name(user) in _VIEWS and _is_only_read(user, until, True))
+        for user in tensor.users
+        if user < until
+    )
 
 
 def _propose(match: Match) -> Proposal | None:
@@ -57,14 +70,18 @@ def _propose(match: Match) -> Proposal | None:
         return None
     in_place = log.target == "log_" or log.target in _IN_PLACE_LOGS
 
-    earlier = [user for user in softmax.users if user < log]
-    if not all(map(_only_reads, earlier)):
+    # A view would see the result of an in-place logarithm.
+    if not _is_only_read(softmax, until=log, through_views=not in_place):
         raise Invalid("the probabilities may be edited before their logarithm is taken")
+    if any(getattr(user.target, "__name__", None) == "register_hook" for user in softmax.users):
+        raise Invalid("a hook waits for the gradient of the probabilities")
     probabilities, logarithms = (
         n.meta.get("example_value", n.meta.get("val")) for n in (softmax, log)
     )
     if probabilities is None or logarithms is None:
         raise Invalid("the graph does not record its tensors' dtypes")
+    if is_traceable_wrapper_subclass(probabilities):
+        raise Invalid(f"{type(probabilities).__name__} may have no log_softmax")
     if any(getattr(probabilities, a) != getattr(logarithms, a) for a in ("dtype", "requires_grad")):
         raise Invalid("autocast or grad mode changes between softmax and log")
 

@@ -3,8 +3,10 @@
 import enum
 import importlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch._inductor.pattern_matcher import (
@@ -46,6 +48,15 @@ class Rewrite:
     stage: Stage
     patterns: Sequence[PatternExpr]
     propose: Callable[[Match], Proposal | None]
+
+
+def joint_rewrite(
+    patterns: Callable[[], Iterable[PatternExpr]],
+    propose: Callable[..., Proposal | None],
+    *bound: Any,
+) -> Rewrite:
+    """Titled after `patterns`. `propose` takes `bound`, and then the match."""
+    return Rewrite(patterns.__name__, Stage.JOINT, [*patterns()], partial(propose, *bound))
 
 
 def _apply(graph: Graph, rewrite: Rewrite, forced: bool) -> None:

@@ -1,6 +1,5 @@
 """Sends softmax, log_softmax, logsumexp and their gradients to our kernels."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.fx import Node
 
 from . import nodes, profit, softmax_patterns, softmax_savings
 from .nodes import value
-from .rule import Proposal, Rewrite, Stage
+from .rule import Proposal, joint_rewrite
 
 aten = torch.ops.aten
 fastops = torch.ops.fastops
@@ -169,33 +168,28 @@ def _propose_logsumexp_backward(match: Match) -> Proposal | None:
     )
 
 
-def _rewrite(title: str, propose: Callable[..., Proposal | None], *bound: Any) -> Rewrite:
-    patterns = list(getattr(softmax_patterns, title)())
-    return Rewrite(title, Stage.JOINT, patterns, functools.partial(propose, *bound))
-
-
 # Each forward goes first: whether its result is in memory decides the backward.
 REWRITES = {
     "softmax": [
-        _rewrite("softmax", _propose_forward, fastops._softmax.default),
-        _rewrite(
-            "softmax_backward",
+        joint_rewrite(softmax_patterns.softmax, _propose_forward, fastops._softmax.default),
+        joint_rewrite(
+            softmax_patterns.softmax_backward,
             _propose_backward,
             fastops._softmax_backward.default,
             softmax_savings.softmax_backward,
         ),
     ],
     "log_softmax": [
-        _rewrite("log_softmax", _propose_forward, fastops._log_softmax.default),
-        _rewrite(
-            "log_softmax_backward",
+        joint_rewrite(softmax_patterns.log_softmax, _propose_forward, fastops._log_softmax.default),
+        joint_rewrite(
+            softmax_patterns.log_softmax_backward,
             _propose_backward,
             fastops._log_softmax_backward.default,
             softmax_savings.log_softmax_backward,
         ),
     ],
     "logsumexp": [
-        _rewrite("logsumexp", _propose_logsumexp),
-        _rewrite("logsumexp_backward", _propose_logsumexp_backward),
+        joint_rewrite(softmax_patterns.logsumexp, _propose_logsumexp),
+        joint_rewrite(softmax_patterns.logsumexp_backward, _propose_logsumexp_backward),
     ],
 }

@@ -30,10 +30,21 @@ def check_alike(op: str, names: str, a: Tensor, b: Tensor) -> None:
         )
 
 
+def check_number(op: str, name: str, value: float) -> float:
+    """For public functions: the dispatcher would take a tensor's value, and drop its gradient."""
+    if type(value) is not float and (isinstance(value, Tensor) or not hasattr(value, "__float__")):
+        raise TypeError(f"fastops.{op}: {name} must be a number, but is {value!r}")
+    return value
+
+
+def as_dims(dim: int | Sequence[int]) -> Sequence[int]:
+    return dim if isinstance(dim, Sequence) else [dim]
+
+
 def wrap_dim(op: str, dim: int, rank: int) -> int:
     """Counts `dim` from the front. As in torch, a 0-d tensor has one axis for this purpose."""
-    if dim is None:
-        raise TypeError(f"fastops.{op}: dim must be an int, but is None")
+    if not hasattr(dim, "__index__"):
+        raise TypeError(f"fastops.{op}: dim must be an int, but is {dim!r}")
     axes = rank or 1
     if not -axes <= dim < axes:
         raise IndexError(

@@ -110,10 +110,17 @@ class Operator:
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         """The gradients of the leading tensor arguments; by default, those of `reference`."""
-        _, pull_back = torch.func.vjp(  # type: ignore[misc]
-            lambda *tensors: self.reference(*tensors, *ctx.options), *ctx.saved_tensors
+        # `torch.func.vjp` would refuse to run under saved-tensor hooks.
+        with torch.enable_grad():
+            # Aliases stop the gradient at each argument, though one may depend on another.
+            inputs = [
+                t.view_as(t) if t.requires_grad else t.detach().requires_grad_()
+                for t in ctx.saved_tensors
+            ]
+            result = self.reference(*inputs, *ctx.options)
+        return torch.autograd.grad(
+            result, inputs, grad, create_graph=torch.is_grad_enabled(), materialize_grads=True
         )
-        return pull_back(grad)
 
     def __call__(self, x: Tensor, *options: Any) -> Tensor:
         """`self.op`, for an op of one tensor. On the CPU, dispatch is half of a small call."""

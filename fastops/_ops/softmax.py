@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import HALVES, check_alike, check_float, math_dtype, wrap_dim, wrap_dims
+from .arguments import (
+    HALVES,
+    as_dims,
+    check_alike,
+    check_float,
+    check_number,
+    math_dtype,
+    wrap_dim,
+    wrap_dims,
+)
 from .registry import Operator, define_kernel
 
 _FAMILY = "softmax"
@@ -95,12 +104,16 @@ class _Softmax(Operator):
     def check(
         self, x: Tensor, dim: int, dtype: torch.dtype | None = None, temperature: float = 1.0
     ) -> tuple[Any, ...]:
+        dtype = torch.float64 if dtype is float else dtype
         check_float(self.name, "dtype" if dtype else "the dtype of input x", dtype or x.dtype)
         _check_temperature(self.name, temperature)
         return x, wrap_dim(self.name, dim, x.dim()), dtype or x.dtype, temperature
 
     def reference(self, x: Tensor, dim: int, dtype: torch.dtype, temperature: float) -> Tensor:
-        return self._formula(x.to(dtype).to(math_dtype(dtype)) / temperature, dim).to(dtype)
+        wide = x.to(dtype).to(math_dtype(dtype))
+        if temperature < 1:  # dividing first could overflow
+            wide = wide - _peak(wide, [dim])
+        return self._formula(wide / temperature, dim).to(dtype)
 
     def batched(self, x: Tensor, *options: Any) -> Tensor:
         return _call_batched(self, (x,), *options)
@@ -225,7 +238,7 @@ class _LogSumExp(Operator):
             return torch.logsumexp(x, dims, keepdim).contiguous()
         # Written out, because torch's derivative is wrong for large results.
         wide = x.to(math_dtype(x.dtype))
-        peak = _peak(wide, dims).nan_to_num(math.nan, 0.0, 0.0)
+        peak = _peak(wide.nan_to_num(0, -math.inf, -math.inf), dims).nan_to_num(neginf=0)
         result = (wide - peak).exp().sum(dims, keepdim=True).log() + peak
         return result.to(x.dtype).reshape(_reduced_shape(x.shape, dims, keepdim)).contiguous()
 
@@ -259,16 +272,16 @@ def softmax(
     input: Tensor, dim: int, dtype: torch.dtype | None = None, temperature: float = 1.0
 ) -> Tensor:
     """`torch.softmax(input.to(dtype) / temperature, dim)`, without the intermediate tensors."""
-    return _softmax(input, dim, dtype, temperature)
+    return _softmax(input, dim, dtype, check_number("softmax", "temperature", temperature))
 
 
 def log_softmax(
     input: Tensor, dim: int, dtype: torch.dtype | None = None, temperature: float = 1.0
 ) -> Tensor:
     """`torch.log_softmax(input.to(dtype) / temperature, dim)`, without the intermediate tensors."""
-    return _log_softmax(input, dim, dtype, temperature)
+    return _log_softmax(input, dim, dtype, check_number("log_softmax", "temperature", temperature))
 
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
     """`torch.logsumexp(input, dim, keepdim)`, in one pass over `input`."""
-    return _logsumexp.op(input, dim, keepdim)
+    return _logsumexp.op(input, as_dims(dim), keepdim)

@@ -50,6 +50,18 @@ def test_first_and_second_derivatives(op, device, shape, dim):
     assert torch.autograd.gradgradcheck(function, tensors(args), check_fwd_over_rev=True)
 
 
+def test_second_derivatives_under_saved_tensor_hooks(op):
+    args = op.sample((3, 4), 1, torch.float64, requires_grad=True)
+
+    def second(function):
+        with torch.autograd.graph.save_on_cpu():
+            loss = function(*args).sin().sum()
+            first, *_ = torch.autograd.grad(loss, tensors(args), create_graph=True)
+            return torch.autograd.grad(first.sin().sum(), tensors(args))
+
+    torch.testing.assert_close(second(op), second(op.stock))
+
+
 _TRANSFORMS = {
     "grad": lambda f, xs: torch.func.grad(lambda *a: f(*a).sin().sum())(*xs),
     "jvp": lambda f, xs: torch.func.jvp(f, xs, tuple(x.cos() for x in xs)),

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 
@@ -221,6 +222,30 @@ def test_edits_between_forward_and_backward(name, edited):
             result.sum().backward()
 
 
+def test_arguments_as_torch_takes_them(device):
+    x = torch.randn(2, 3, device=device)
+    for dim in (numpy.int64(1), torch.tensor(1)):
+        torch.testing.assert_close(fastops.logsumexp(x, dim), torch.logsumexp(x, dim))
+        torch.testing.assert_close(fastops.softmax(x, dim, float), torch.softmax(x, dim, float))
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (lambda x: fastops.logsumexp(x, 0), [inf, 200]),
+        (lambda x: fastops.softmax(x, 0, temperature=1e-30), [1e10, 0]),
+    ],
+)
+def test_torch_func_agrees_with_the_kernels_at_the_extremes(function, values):
+    x = torch.tensor(values, requires_grad=True)
+    expected = function(x)
+    actual, pull_back = torch.func.vjp(function, x)
+    upstream = torch.ones_like(actual)
+    assert_same(
+        (actual, *pull_back(upstream)), (expected, *torch.autograd.grad(expected, x, upstream))
+    )
+
+
 _backward = torch.ops.fastops.log_softmax_backward
 
 
@@ -234,6 +259,8 @@ _backward = torch.ops.fastops.log_softmax_backward
         (lambda x: fastops.softmax(x, 0, temperature=-1), ValueError, "temperature .* is -1"),
         (lambda x: fastops.softmax(x, 0, temperature=nan), ValueError, "temperature .* is nan"),
         (lambda x: fastops.softmax(x, 0, temperature=inf), ValueError, "temperature .* is inf"),
+        (lambda x: fastops.softmax(x, 0, temperature=x[0, 0]), TypeError, "temperature .* tensor"),
+        (lambda x: fastops.softmax(x, (1,)), (TypeError, RuntimeError), "dim"),
         (lambda x: fastops.softmax(x.to_sparse(), 0), NotImplementedError, "not torch.sparse_coo"),
         (lambda x: fastops.softmax(x, None), (TypeError, RuntimeError), "dim"),
         (lambda x: fastops.softmax(x[0, 0], 1), IndexError, "dim .* is 1"),

@@ -80,7 +80,13 @@ def _edits_result(x):
     return x.softmax(1).log().mul_(2)
 
 
-@pytest.mark.parametrize("function", [_entropy, _edits_input, _edits_result])
+def _reads_a_view(x):
+    p = x.softmax(1)
+    first = p[:, 0] * 2
+    return p.log(), first
+
+
+@pytest.mark.parametrize("function", [_entropy, _edits_input, _edits_result, _reads_a_view])
 def test_other_users_and_edits(function):
     assert "_log_softmax" in check(function, torch.randn(4, 6, requires_grad=True)).kernels
 
@@ -134,6 +140,24 @@ def test_a_logarithm_without_gradient_stays_so():
         return p * logarithm
 
     assert "_log_softmax" not in check(function, torch.randn(4, 6, requires_grad=True)).kernels
+
+
+def test_a_hook_on_the_probabilities_still_runs():
+    def function(x):
+        p = x.softmax(1)
+        logarithm = p.log()
+        p.register_hook(lambda grad: grad * 2)
+        return logarithm
+
+    assert "_log_softmax" not in check(function, torch.randn(4, 6, requires_grad=True)).kernels
+
+
+def test_nested_tensors_are_left_alone():
+    def function(nested):
+        return nested.softmax(1).log().values()
+
+    nested = torch.nested.nested_tensor([torch.randn(3, 5), torch.randn(2, 5)], layout=torch.jagged)
+    torch.testing.assert_close(torch.compile(function)(nested), function(nested))
 
 
 def test_an_input_named_softmax():
