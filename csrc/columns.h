@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 
 #include "walker.h"
 
@@ -12,6 +13,8 @@ class Columns {
  public:
   using T = Math<In>;
   static constexpr bool kCanOverlap = false;
+  static constexpr bool kCanShortcut = true;
+  static constexpr bool kCanSplit = true;
   static constexpr int64_t kMaxLanes = 1024;
   static constexpr int64_t kStretch = 256;
 
@@ -20,52 +23,55 @@ class Columns {
   Columns(Op op, const Layout& layout, bool around_cache)
       : op_(op),
         layout_(layout),
-        around_cache_(around_cache && layout.inner * sizeof(Out) >= kShortestRunAroundCache) {}
+        around_cache_(around_cache && layout.inner * sizeof(Out) >= kShortestRunAroundCache),
+        joined_(kReadsOnce && layout.x.axis == layout.inner && layout.n >= kStretch
+                    ? std::bit_floor<uint64_t>(kMaxLanes / layout.inner)
+                    : 1) {}
 
-  // As wide as the hardware prefetcher likes, while a stretch of the group still fits in L2.
+  // As wide as the hardware prefetcher likes, while a stretch that is read twice still fits in L2.
   int64_t lanes_per_group() const {
     const int64_t fitting = 256 * 1024 / sizeof(T) / std::clamp<int64_t>(layout_.n, 1, kStretch);
-    return std::min(fitting / 32 * 32, kMaxLanes);
+    const int64_t widest = kReadsOnce ? kMaxLanes : std::min(fitting / 32 * 32, kMaxLanes);
+    // Groups of equal width, so that threads get equal shares.
+    return ceil_div(layout_.inner, 32 * ceil_div(layout_.inner, widest)) * 32;
   }
 
+  int64_t stretch() const { return joined_ > 1 ? joined_ * kStretch / 4 : kStretch; }
+
   void summarise(const Group<In, Out>& group, int64_t begin, int64_t end, Summary& summary) const {
-    T* peaks = summary.peaks;
-    double* totals = summary.totals;
+    if constexpr (kReadsOnce) {
+      if (joined_ > 1) {
+        return summarise_joined(group, begin, end, summary);
+      }
+    }
+    clear(summary, group.lanes);
+    accumulate(group, begin, end, layout_.x.axis, summary);
+  }
+
+  // For an axis of a few elements, whose summaries need never leave the registers: gives those of
+  // each vector of lanes to `conclude(i, span, peak, total)`.
+  template <class Conclude>
+  FASTOPS_INLINE void summarise_briefly(const Group<In, Out>& group, Summary&,
+                                        Conclude conclude) const {
     const Op op = op_;
     const Group<In, Out> g = group;
-    const int64_t x_step = layout_.x.axis;
-    const int64_t y_step = layout_.y.axis;
-    const int64_t x_ahead = end < layout_.n           ? kStretch * x_step
-                            : g.lanes < layout_.inner ? g.lanes - begin * x_step
-                                                      : layout_.x.outer - begin * x_step;
-    for (int64_t i = 0; i < g.lanes; i += kWidth<T>) {
-      store(peaks + i, splat(kNoPeak<T>));
-      std::memset(totals + i, 0, kWidth<T> * sizeof(double));
-    }
-
-    if constexpr (Op::kHasPeak) {
-      sweep(g, begin, end, [&](int64_t first, int64_t last, int64_t i, auto span) FASTOPS_LAMBDA {
-        Vec<T> peak = load(peaks + i);
-        for (int64_t k = first; k < last; ++k) {
-          peak = max(load(g.x + k * x_step + i, span), peak);
+    const Layout layout = layout_;
+    for_each_vector<T>(0, g.lanes, [&](int64_t i, auto span) FASTOPS_LAMBDA {
+      const auto each_step = [&](auto visit) FASTOPS_LAMBDA {
+#pragma GCC unroll 8
+        for (int64_t k = 0; k < kBriefAxis<Op>; ++k) {
+          if (k == layout.n) {
+            break;
+          }
+          visit(load(g.x + k * layout.x.axis + i, span), load(g.y + k * layout.y.axis + i, span));
         }
-        store(peaks + i, peak);
-      });
-    }
-    sweep(g, begin, end, [&](int64_t first, int64_t last, int64_t i, auto span) FASTOPS_LAMBDA {
-      const Vec<T> peak = load(peaks + i);
-      Vec<T> sum{};
-      for (int64_t k = first; k < last; ++k) {
-        if constexpr (Op::kHasPeak) {
-          __builtin_prefetch(g.x + k * x_step + i + x_ahead, 0, 2);
-        }
-        sum += op.term(load(g.x + k * x_step + i, span), load(g.y + k * y_step + i, span), peak);
+      };
+      Vec<T> peak = splat(Op::kNoPeak), total{};
+      if constexpr (Op::kHasPeak) {
+        each_step([&](Vec<T> x, Vec<T>) FASTOPS_LAMBDA { peak = max(op.height(x), peak); });
       }
-      double* total = totals + i;
-      for (const Vec<double>& part : to_doubles(sum)) {
-        store(total, load(total) + part);
-        total += kWidth<double>;
-      }
+      each_step([&](Vec<T> x, Vec<T> y) FASTOPS_LAMBDA { total += op.term(x, y, peak); });
+      conclude(i, span, peak, total);
     });
   }
 
@@ -95,6 +101,74 @@ class Columns {
   }
 
  private:
+  static constexpr bool kReadsOnce = Op::kReduces && !Op::kHasPeak;
+
+  static void clear(Summary& summary, int64_t lanes) {
+    for (int64_t i = 0; i < lanes; i += kWidth<T>) {
+      store(summary.peaks + i, splat(Op::kNoPeak));
+      std::memset(summary.totals + i, 0, kWidth<T> * sizeof(double));
+    }
+  }
+
+  void summarise_joined(const Group<In, Out>& group, int64_t begin, int64_t end,
+                        Summary& summary) const {
+    const int64_t width = joined_ * group.lanes;
+    const int64_t steps = (end - begin) / joined_;
+    const In* first = group.x + begin * group.lanes;
+    const In* rest = first + steps * width;
+    clear(summary, width);
+    accumulate({first, first, nullptr, width}, 0, steps, width, summary);
+    accumulate({rest, rest, nullptr, (end - begin) % joined_ * group.lanes}, 0, 1, width, summary);
+    for (int64_t half = width / 2; half >= group.lanes; half /= 2) {
+      for_each_vector<double>(0, half, [&](int64_t i, auto span) FASTOPS_LAMBDA {
+        double* total = summary.totals + i;
+        store(total, load(total, span) + load(total + half, span), span);
+      });
+    }
+  }
+
+  FASTOPS_CALLED void accumulate(Group<In, Out> g, int64_t begin, int64_t end, int64_t x_step,
+                                 Summary& summary) const {
+    T* peaks = summary.peaks;
+    double* totals = summary.totals;
+    const Op op = op_;
+    const int64_t y_step = layout_.y.axis;
+    const int64_t x_ahead = end < layout_.n           ? kStretch * x_step
+                            : g.lanes < layout_.inner ? g.lanes - begin * x_step
+                                                      : layout_.x.outer - begin * x_step;
+    if constexpr (Op::kHasPeak) {
+      sweep(g, begin, end, [&](int64_t first, int64_t last, int64_t i, auto span) FASTOPS_LAMBDA {
+        Vec<T> peak = load(peaks + i);
+        for (int64_t k = first; k < last; ++k) {
+          peak = max(op.height(load(g.x + k * x_step + i, span)), peak);
+        }
+        store(peaks + i, peak);
+      });
+    }
+    sweep(g, begin, end, [&](int64_t first, int64_t last, int64_t i, auto span) FASTOPS_LAMBDA {
+      const Vec<T> peak = load(peaks + i);
+      const auto term = [&](int64_t k) FASTOPS_LAMBDA {
+        if constexpr (Op::kHasPeak) {
+          __builtin_prefetch(g.x + k * x_step + i + x_ahead, 0, 2);
+        }
+        return op.term(load(g.x + k * x_step + i, span), load(g.y + k * y_step + i, span), peak);
+      };
+      Vec<T> sum{};
+      int64_t k = first;
+      for (; k + kTogether <= last; k += kTogether) {
+        sum += pairwise<kTogether>([&](int j) FASTOPS_LAMBDA { return term(k + j); }, std::plus{});
+      }
+      for (; k < last; ++k) {
+        sum += term(k);
+      }
+      double* total = totals + i;
+      for (const Vec<double>& part : to_doubles(sum)) {
+        store(total, load(total) + part);
+        total += kWidth<double>;
+      }
+    });
+  }
+
   // Visits each vector of lanes for a few steps of the axis at a time, so that its running
   // value stays in a register meanwhile.
   template <class Visit>
@@ -110,6 +184,8 @@ class Columns {
   Op op_;
   Layout layout_;
   bool around_cache_;
+  // Narrow rows are taken this many at a time as one wide row, which fills the vectors.
+  int64_t joined_;
 };
 
 }  // namespace fastops

@@ -68,10 +68,19 @@ void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 }  // namespace
 
 Layout fold(Operands& operands, int64_t dim) {
-  auto& [x, y, out] = operands;
+  auto& [x, y, out, per_lane] = operands;
   STD_TORCH_CHECK(dim >= 0 && dim < std::max<int64_t>(x.dim(), 1), "fastops: bad dim ", dim);
   STD_TORCH_CHECK(x.sizes().equals(y.sizes()) && x.scalar_type() == y.scalar_type(),
                   "fastops: the inputs differ in shape or dtype");
+  if (per_lane) {
+    const bool is_wide = is_16_bit(x.scalar_type()) && per_lane->scalar_type() == ScalarType::Float;
+    STD_TORCH_CHECK(per_lane->numel() * x.size(dim) == x.numel() &&
+                        (is_wide || per_lane->scalar_type() == x.scalar_type()),
+                    "fastops: the values for the lanes do not match the input");
+    if (!per_lane->is_contiguous()) {
+      per_lane = torch::stable::contiguous(*per_lane);
+    }
+  }
   if (const auto layout = try_fold(operands, dim)) {
     return *layout;
   }
@@ -106,6 +115,17 @@ Tensor allocate(IntHeaderOnlyArrayRef sizes, ScalarType dtype) {
   Tensor tensor(handle);
   prefer_huge_pages(tensor);
   return tensor;
+}
+
+Tensor allocate_reduced(const Tensor& x, int64_t dim, ScalarType dtype) {
+  std::vector<int64_t> sizes = x.sizes().vec();
+  sizes.at(dim) = 1;
+  return allocate(sizes, dtype);
+}
+
+bool outgrows_cache(const Tensor& out) {
+  constexpr size_t kBytesPerThread = 6 << 20;
+  return out.numel() * out.element_size() > kBytesPerThread * torch::stable::get_num_threads();
 }
 
 }  // namespace fastops

@@ -36,6 +36,8 @@ struct Layout {
 // the shape of `x` or with one element for each lane.
 struct Operands {
   Tensor x, y, out;
+  // One value for each lane, in the dtype of `x` or in the one that it is computed in.
+  std::optional<Tensor> per_lane = std::nullopt;
 };
 
 // Inputs that form neither rows nor columns are replaced by a copy, held in `out` if it fits.
@@ -43,6 +45,24 @@ Layout fold(Operands& operands, int64_t dim);
 
 // An uninitialised contiguous tensor.
 Tensor allocate(IntHeaderOnlyArrayRef sizes, ScalarType dtype);
+
+inline Tensor allocate_like(const Tensor& x) {
+  return allocate(x.sizes(), x.scalar_type());
+}
+
+// With the shape of `x`, but one element along `dim`.
+Tensor allocate_reduced(const Tensor& x, int64_t dim, ScalarType dtype);
+
+// Whether most of the output will have left the cache before anything reads it. If so, storing
+// around the cache saves reading each line first: a third of the memory traffic.
+bool outgrows_cache(const Tensor& out);
+
+// Less work than this does not repay waking a thread.
+inline constexpr int64_t kElementsPerThread = 16384;
+
+inline int64_t ceil_div(int64_t a, int64_t b) {
+  return (a + b - 1) / b;
+}
 
 inline bool is_16_bit(ScalarType dtype) {
   return dtype == ScalarType::Half || dtype == ScalarType::BFloat16;

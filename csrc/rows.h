@@ -13,6 +13,8 @@ class Rows {
  public:
   using T = Math<In>;
   static constexpr bool kCanOverlap = !Op::kReduces;
+  static constexpr bool kCanShortcut = false;
+  static constexpr bool kCanSplit = true;
   static constexpr int64_t kMaxLanes = kWidth<T>;
   // A stretch stays in L1 between the pass for its peak and the pass for its total.
   static constexpr int64_t kStretch = 16384 / sizeof(T);
@@ -26,6 +28,8 @@ class Rows {
         layout_(layout),
         lanes_(std::clamp<int64_t>(kStretch / 2 / layout.n, 1, kMaxLanes)),
         around_cache_(around_cache && layout.n * sizeof(Out) >= kShortestRunAroundCache) {}
+
+  int64_t stretch() const { return kStretch; }
 
   // Rows go several at a time if they fit, to overlap their latencies and share one logarithm.
   int64_t lanes_per_group() const { return lanes_; }
@@ -117,15 +121,17 @@ class Rows {
   }
 
   FASTOPS_INLINE T peak(const In* x, int64_t n) const {
-    Vec<T> peak = splat(kNoPeak<T>);
+    const Op op = op_;
+    Vec<T> peak = splat(Op::kNoPeak);
     int64_t i = 0;
     for (; i + kStep <= n; i += kStep) {
       // A NaN may hide its neighbours here, but it makes the total NaN in any case.
-      const auto item = [&](int k) FASTOPS_LAMBDA { return load(x + i + k * kWidth<T>); };
+      const auto item = [&](int k)
+                            FASTOPS_LAMBDA { return op.height(load(x + i + k * kWidth<T>)); };
       peak = max(pairwise<kUnroll>(item, max<Vec<T>>), peak);
     }
     for_each_vector<T>(i, n, [&](int64_t j, auto span) FASTOPS_LAMBDA {
-      peak = max(pad(load(x + j, span), span, kNoPeak<T>), peak);
+      peak = max(pad(op.height(load(x + j, span)), span, Op::kNoPeak), peak);
     });
     return max_across(peak);
   }
@@ -184,7 +190,10 @@ class ShortRows : public Rows<Op, In, Out> {
  public:
   using T = Math<In>;
   static constexpr bool kCanOverlap = false;
-  static constexpr int64_t kStretch = std::min(kUnroll * kWidth<T>, Op::kHasPeak ? 80 : 48);
+  static constexpr bool kCanSplit = false;
+  static constexpr int64_t kStretch = std::min(kUnroll * kWidth<T>, Op::kHasPeak   ? 80
+                                                                    : Op::kReduces ? 128
+                                                                                   : 48);
 
   using Base::Base;
 
@@ -195,9 +204,10 @@ class ShortRows : public Rows<Op, In, Out> {
     Vec<T> peaks{};
     if constexpr (Op::kHasPeak) {
       const auto element = [&](Group<In, Out> r, int64_t, int64_t i, auto span) FASTOPS_LAMBDA {
-        return pad(load(r.x + i, span), span, kNoPeak<T>);
+        return pad(op.height(load(r.x + i, span)), span, Op::kNoPeak);
       };
-      peaks = across_each(each_row(group, n, kNoPeak<T>, max<Vec<T>>, element).data(), max<Vec<T>>);
+      peaks =
+          across_each(each_row(group, n, Op::kNoPeak, max<Vec<T>>, element).data(), max<Vec<T>>);
     }
     store(summary.peaks, peaks);
     const auto term = [&](Group<In, Out> r, int64_t lane, int64_t i, auto span) FASTOPS_LAMBDA {

@@ -18,6 +18,7 @@
 #endif
 
 #define FASTOPS_INLINE inline __attribute__((always_inline))
+#define FASTOPS_CALLED inline __attribute__((noinline))
 #define FASTOPS_LAMBDA __attribute__((always_inline))
 
 namespace fastops {
@@ -97,6 +98,17 @@ FASTOPS_INLINE Element<V> sum_across(V v) {
   return across(v, [](auto a, auto b) FASTOPS_LAMBDA { return a + b; });
 }
 
+template <class Mask>
+FASTOPS_INLINE bool any(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_epi8(__m256i(mask));
+#else
+  return across(mask, [](auto a, auto b) FASTOPS_LAMBDA { return a | b; });
+#endif
+}
+
 // Element i of the result combines the elements of `vectors[i]`, for the price of about three
 // instructions a vector. Overwrites `vectors`.
 template <class V, class Combine>
@@ -148,6 +160,23 @@ using Stored = Vec<std::conditional_t<sizeof(S) == 2, uint16_t, S>, kWidth<S>>;
 
 using Bits = Vec<uint32_t>;
 
+// Out of line: at every load and store, these would double the time to build.
+FASTOPS_CALLED Vec<float> widen_in_software(Stored<Half> stored) {
+  Vec<float> wide{};
+  for (int i = 0; i < kWidth<Half>; ++i) {
+    wide[i] = Half(stored[i], Half::from_bits());
+  }
+  return wide;
+}
+
+FASTOPS_CALLED Stored<Half> narrow_in_software(Vec<float> v) {
+  Stored<Half> stored{};
+  for (int i = 0; i < kWidth<Half>; ++i) {
+    stored[i] = Half(v[i]).x;
+  }
+  return stored;
+}
+
 template <class S>
 FASTOPS_INLINE Vec<Math<S>> widen(Stored<S> stored) {
   if constexpr (std::is_same_v<S, BFloat16>) {
@@ -164,11 +193,7 @@ FASTOPS_INLINE Vec<Math<S>> widen(Stored<S> stored) {
 #elif defined(__AVX2__)
     return _mm256_cvtph_ps(__m128i(stored));
 #else
-    Vec<float> wide{};
-    for (int i = 0; i < kWidth<S>; ++i) {
-      wide[i] = Half(stored[i], Half::from_bits());
-    }
-    return wide;
+    return widen_in_software(stored);
 #endif
   } else {
     return stored;
@@ -193,11 +218,7 @@ FASTOPS_INLINE Stored<S> narrow(Vec<Math<S>> v) {
 #elif defined(__AVX2__)
     return Stored<S>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #else
-    Stored<S> stored{};
-    for (int i = 0; i < kWidth<S>; ++i) {
-      stored[i] = Half(v[i]).x;
-    }
-    return stored;
+    return narrow_in_software(v);
 #endif
   } else {
     return v;

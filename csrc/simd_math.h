@@ -1,6 +1,7 @@
-// exp and log on vectors, to about one unit in the last place.
+// exp, log and powers on vectors, to about one unit in the last place.
 #pragma once
 
+#include <cmath>
 #include <limits>
 #include <numbers>
 
@@ -47,6 +48,14 @@ inline constexpr int kFractionBits = std::numeric_limits<T>::digits - 1;
 template <class T>
 inline constexpr int kExponentBias = std::numeric_limits<T>::max_exponent - 1;
 
+template <class T>
+inline constexpr T kInfinity = std::numeric_limits<T>::infinity();
+
+template <class V>
+FASTOPS_INLINE auto bits(V x) {
+  return Vec<typename Real<Element<V>>::Integer, kWidth<Element<V>>>(x);
+}
+
 // Adding this rounds to an integer, which then sits in the low bits as a biased exponent.
 template <class T>
 inline constexpr T kRounder = T(1.5) * T(uint64_t{1} << kFractionBits<T>) + kExponentBias<T>;
@@ -64,8 +73,7 @@ FASTOPS_INLINE V polynomial(V x, const std::array<Element<V>, N>& highest_first)
 // 2^k from k + kRounder. The exponent just below the normal range gives 0.
 template <class V>
 FASTOPS_INLINE V power_of_two(V rounded) {
-  using T = Element<V>;
-  return V(Vec<typename Real<T>::Integer, kWidth<T>>(rounded) << kFractionBits<T>);
+  return V(bits(rounded) << kFractionBits<Element<V>>);
 }
 
 // For x that cannot overflow, -inf and NaN. Results below the normal range are 0: subnormals would
@@ -114,18 +122,24 @@ FASTOPS_INLINE V cap_exponent(V x) {
   return min(splat((kExponentBias<T> + 1) * std::numbers::ln2_v<T>), x);
 }
 
+// A positive, normal x as 2^k * fraction, with the fraction between sqrt(1/2) and sqrt(2).
+template <class V>
+FASTOPS_INLINE std::pair<V, V> split_exponent(V x) {
+  using T = Element<V>;
+  const auto one = bits(splat(T(1)));
+  const auto shifted = bits(x) + (one - bits(splat(std::numbers::sqrt2_v<T> / 2)));
+  const auto exponent = shifted >> kFractionBits<T>;
+  return {V(bits(splat(kRounder<T> - kExponentBias<T>)) + exponent) - kRounder<T>,
+          V(bits(x) + one - (exponent << kFractionBits<T>))};
+}
+
 // For x that is finite and normal, 0 or NaN.
 template <class V>
 FASTOPS_INLINE V log(V x) {
   using T = Element<V>;
   using R = Real<T>;
-  using Integers = Vec<typename R::Integer, kWidth<T>>;
-  // x = 2^k * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
-  const Integers one = Integers(splat(T(1)));
-  const Integers shifted = Integers(x) + (one - Integers(splat(std::numbers::sqrt2_v<T> / 2)));
-  const Integers exponent = shifted >> kFractionBits<T>;
-  const V f = V(Integers(x) - (exponent << kFractionBits<T>)+one) - 1;
-  const V k = V(Integers(splat(kRounder<T> - kExponentBias<T>)) + exponent) - kRounder<T>;
+  const auto [k, fraction] = split_exponent(x);
+  const V f = fraction - 1;
   // log(1 + f) = 2 atanh(s) = 2s + 2s^3/3 + ..., and 2s = f - s f.
   const V s = f / (2 + f);
   V series{};
@@ -134,7 +148,98 @@ FASTOPS_INLINE V log(V x) {
     series = (series + T(2) / T(2 * i + 1)) * (s * s);
   }
   const V result = k * R::kLn2High + (f - (s * (f - series) - k * R::kLn2Low));
-  return x > 0 ? result : x - std::numeric_limits<T>::infinity();
+  return x > 0 ? result : x - kInfinity<T>;
+}
+
+template <class V>
+FASTOPS_INLINE V abs(V x) {
+  return V(bits(x) & ~bits(splat(Element<V>(-0.0))));
+}
+
+// `x`, negated where `sign` has its sign bit set.
+template <class V>
+FASTOPS_INLINE V flip_sign(V x, V sign) {
+  return V(bits(x) ^ (bits(sign) & bits(splat(Element<V>(-0.0)))));
+}
+
+template <class V>
+FASTOPS_INLINE V sqrt(V x) {
+  [[maybe_unused]] constexpr bool kIsFloat = std::is_same_v<Element<V>, float>;
+#if defined(__AVX512F__)
+  return kIsFloat ? V(_mm512_sqrt_ps(__m512(x))) : V(_mm512_sqrt_pd(__m512d(x)));
+#elif defined(__AVX2__)
+  return kIsFloat ? V(_mm256_sqrt_ps(__m256(x))) : V(_mm256_sqrt_pd(__m256d(x)));
+#else
+  for (int i = 0; i < kWidth<Element<V>>; ++i) {
+    x[i] = std::sqrt(x[i]);
+  }
+  return x;
+#endif
+}
+
+// For x that is 0, NaN, or positive and well within the normal range.
+template <class V>
+FASTOPS_INLINE V cbrt(V x) {
+  using T = Element<V>;
+  using Signed = decltype(x < x);
+  // The bits of a number are nearly its logarithm, which gives x^(-1/3) to 4%.
+  constexpr T kOffset = (kExponentBias<T> - 0.05) * 4 / 3 * (uint64_t{1} << kFractionBits<T>);
+  V y = V(__builtin_convertvector(kOffset - __builtin_convertvector(Signed(x), V) * T(1.0 / 3),
+                                  Signed));
+  // Newton's method needs no division for the reciprocal.
+#pragma GCC unroll 4
+  for (size_t step = 0; step < sizeof(T) / 4 + 1; ++step) {
+    y *= T(4.0 / 3) - x * T(1.0 / 3) * y * (y * y);
+  }
+  const V root = x * y * y;
+  return root - (root * root * root - x) * (y * y * T(1.0 / 3));
+}
+
+// For a whole n >= 1.
+template <class V>
+FASTOPS_INLINE V whole_power(V x, int n) {
+  V result = x;
+  while (--n > 0) {
+    result *= x;
+  }
+  return result;
+}
+
+// A real exponent. The high part has few enough bits that its product with a binary one is exact.
+template <class T>
+struct Exponent {
+  explicit Exponent(double value)
+      : rounded(value),
+        high(std::bit_cast<T>(std::bit_cast<typename Real<T>::Integer>(rounded) >> 12 << 12)),
+        low(value - high) {}
+
+  T rounded, high, low;
+};
+
+// factor * (a / b)^p for a, b >= 0, where neither the quotient nor the power need be in range.
+template <class V>
+FASTOPS_CALLED V scaled_power(V factor, V a, V b, Exponent<Element<V>> p) {
+  using T = Element<V>;
+  const auto split = [](V x) FASTOPS_LAMBDA {
+    const auto is_subnormal = x < std::numeric_limits<T>::min();
+    const auto [k, fraction] = split_exponent(is_subnormal ? x * T(0x1p64) : x);
+    const V special = x == 0 ? splat(-kInfinity<T>) : x;
+    return std::pair{is_subnormal ? k - 64 : k,
+                     (x > 0) & (x < kInfinity<T>) ? log(fraction) : special};
+  };
+  const auto [a_exponent, a_log] = split(a);
+  const auto [b_exponent, b_log] = split(b);
+  const V exponent = a_exponent - b_exponent;
+  const V rest = p.rounded * (a_log - b_log);
+
+  // The result is factor * 2^k * exp(r). Applied in two halves, k may span twice the range.
+  const V limit = splat<T>(2 * (kExponentBias<T> - 1));
+  const V estimate = p.rounded * exponent + rest * std::numbers::log2e_v<T>;
+  const V k = min(max(estimate, -limit), limit) + kRounder<T> - kRounder<T>;
+  const V r = (p.high * exponent - k + p.low * exponent) * std::numbers::ln2_v<T> + rest;
+  const V half = k * T(0.5) - T(0.25) + kRounder<T>;
+  const V other_half = k - (half - kRounder<T>)+kRounder<T>;
+  return factor * power_of_two(half) * exp(cap_exponent(r)) * power_of_two(other_half);
 }
 
 }  // namespace fastops

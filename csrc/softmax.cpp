@@ -3,7 +3,6 @@
 #include <torch/csrc/stable/library.h>
 
 #include <cmath>
-#include <vector>
 
 #include "reduction.h"
 #include "simd_math.h"
@@ -13,12 +12,11 @@ namespace {
 
 // The sum of exp((x - peak) * scale). A peak of +inf makes it NaN, and so the whole lane.
 template <class T, bool Quick>
-struct SumOfExp {
+struct SumOfExp : PlainSum<T> {
   using V = Vec<T>;
   static constexpr bool kHasPeak = true;
-  static constexpr bool kReduces = false;
-  static constexpr bool kScalesTerms = false;
-  static constexpr bool kCancels = false;
+
+  explicit SumOfExp(double scale = 1) : scale(scale) {}
 
   FASTOPS_INLINE V scaled_exp(V x) const { return Quick ? quick_exp(x, scale) : exp(x * scale); }
   FASTOPS_INLINE V term(V x, V, V peak) const { return scaled_exp(x - peak); }
@@ -29,6 +27,7 @@ struct SumOfExp {
 
 template <class T, class Out>
 struct Softmax : SumOfExp<T, sizeof(Out) == 2> {
+  using Softmax::SumOfExp::SumOfExp;
   using V = Vec<T>;
   static constexpr bool kScalesTerms = true;
 
@@ -40,6 +39,7 @@ struct Softmax : SumOfExp<T, sizeof(Out) == 2> {
 
 template <class T, class Out>
 struct LogSoftmax : SumOfExp<T, true> {
+  using LogSoftmax::SumOfExp::SumOfExp;
   using V = Vec<T>;
   FASTOPS_INLINE V factor(V, V total, V) const { return log(total); }
   FASTOPS_INLINE V finish(V x, V, V peak, V log_total) const {
@@ -73,39 +73,32 @@ struct WeightedSoftmax : SumOfExp<T, sizeof(Out) == 2> {
   }
 };
 
-template <class T>
-struct PlainSum {
-  using V = Vec<T>;
-  static constexpr bool kHasPeak = false;
-  static constexpr bool kReduces = false;
-  static constexpr bool kScalesTerms = false;
-  static constexpr bool kCancels = false;
-
-  FASTOPS_INLINE V factor(V, V total, V) const { return total; }
-
-  T scale;
-};
-
 template <class T, class Out>
 struct SoftmaxBackward : PlainSum<T> {
   using V = Vec<T>;
   static constexpr bool kCancels = true;
 
+  explicit SoftmaxBackward(double scale) : scale(scale) {}
   FASTOPS_INLINE V term(V grad, V output, V) const { return grad * output; }
   FASTOPS_INLINE V finish(V grad, V output, V, V total) const {
-    return (grad - total) * output * this->scale;
+    return (grad - total) * output * scale;
   }
+
+  T scale;
 };
 
 template <class T, class Out>
 struct LogSoftmaxBackward : PlainSum<T> {
   using V = Vec<T>;
-  FASTOPS_INLINE V term(V grad, V, V) const { return grad; }
+
+  explicit LogSoftmaxBackward(double scale) : scale(scale) {}
   FASTOPS_INLINE V finish(V grad, V output, V, V total) const {
     output = cap_exponent(output);
     const V probability = sizeof(Out) == 2 ? quick_exp(output, 1) : exp(output);
-    return (grad - probability * total) * this->scale;
+    return (grad - probability * total) * scale;
   }
+
+  T scale;
 };
 
 template <template <class, class> class Op>
@@ -125,9 +118,7 @@ Tensor backward(Tensor grad, Tensor output, int64_t dim, ScalarType dtype, doubl
 }
 
 Tensor logsumexp(Tensor x, int64_t dim, ScalarType dtype) {
-  std::vector<int64_t> sizes = x.sizes().vec();
-  sizes.at(dim) = 1;
-  Tensor out = allocate(sizes, dtype);
+  Tensor out = allocate_reduced(x, dim, dtype);
   if (x.numel() == 0) {
     return torch::stable::fill_(out, -INFINITY);
   }
@@ -135,12 +126,7 @@ Tensor logsumexp(Tensor x, int64_t dim, ScalarType dtype) {
 }
 
 Tensor weighted_softmax(Tensor x, Tensor weight, int64_t dim) {
-  STD_TORCH_CHECK(
-      weight.numel() * x.size(dim) == x.numel() && weight.scalar_type() == x.scalar_type(),
-      "fastops: weight does not match x");
-  weight = torch::stable::contiguous(weight);
-  return reduce<WeightedSoftmax, Casts{}>({x, x, allocate(x.sizes(), x.scalar_type())}, dim, 1,
-                                          &weight);
+  return reduce<WeightedSoftmax, Casts{}>({x, x, allocate_like(x), weight}, dim);
 }
 
 }  // namespace

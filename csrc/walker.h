@@ -1,13 +1,13 @@
 // What the inner loops of a reduction share. A walker takes a group of lanes through an op:
 //
-//   kStretch                              the most elements of a lane in one `summarise`
+//   stretch()                             the most elements of a lane in one `summarise`
 //   lanes_per_group()
 //   summarise(group, begin, end, summary) fills in peaks and totals
 //   write(group, begin, end, summary)     reads peaks and factors
 //   kCanOverlap                           whether it has `overlaps` and `summarise_and_write`
+//   kCanShortcut                          whether it has `summarise_briefly`
+//   kCanSplit                             whether a lane may be longer than a stretch
 #pragma once
-
-#include <limits>
 
 #include "operands.h"
 #include "simd.h"
@@ -30,12 +30,12 @@ struct LaneSummary {
   alignas(kVectorBytes) T factors[Lanes];
 };
 
-// The peak of no elements. Being finite, it can be subtracted from -inf.
-template <class T>
-inline constexpr T kNoPeak = std::numeric_limits<T>::lowest();
-
 // Summing this many vectors in float before adding them to a double costs little time or accuracy.
 inline constexpr int kUnroll = 8;
+
+// An axis of at most this many elements is summed without a running total in memory.
+template <class Op>
+inline constexpr int64_t kBriefAxis = Op::kReduces ? 8 : 4;
 
 // In bytes. The partial lines at the ends of a run go through the cache.
 inline constexpr size_t kShortestRunAroundCache = 1024;

@@ -1,9 +1,21 @@
 """Memory-bound operators at copy speed. Importing this package makes torch.compile use them."""
 
 from . import _compiler, _cpu  # noqa: F401
+from ._ops.bias import bias_add, bias_grad
+from ._ops.norm import normalize, p_norm
 from ._ops.softmax import log_softmax, logsumexp, softmax
 from ._switches import disable, enable
 
-__all__ = ["disable", "enable", "log_softmax", "logsumexp", "softmax"]
+__all__ = [
+    "bias_add",
+    "bias_grad",
+    "disable",
+    "enable",
+    "log_softmax",
+    "logsumexp",
+    "normalize",
+    "p_norm",
+    "softmax",
+]
 
 _compiler.install()

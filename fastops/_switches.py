@@ -43,7 +43,8 @@ def all_disabled() -> Iterator[None]:
 
 
 def settings() -> Settings:
-    return Settings(tuple(sorted(_enabled)), tuple(sorted(_forced & _enabled)))
+    enabled = tuple(name for name in RULES if name in _enabled)
+    return Settings(enabled, tuple(name for name in enabled if name in _forced))
 
 
 def _from_environment(variable: str) -> set[str]:

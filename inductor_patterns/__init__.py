@@ -6,12 +6,15 @@ This module imports nothing of Inductor, so that the rules can be named before a
 import warnings
 from typing import NamedTuple
 
-# Each rule's name, and the module whose `REWRITES` holds it.
+# Each rule's name, and the module whose `REWRITES` holds it, in the order of applying.
 RULES = {
     "log_of_softmax": "log_of_softmax",
     "log_softmax": "softmax",
     "softmax": "softmax",
     "logsumexp": "softmax",
+    "normalize": "norm",
+    "p_norm": "norm",
+    "bias_grad": "bias",  # last, or it would take the sums of the others
 }
 
 

@@ -40,6 +40,14 @@ def has_kernel(node: Any) -> bool:
     )
 
 
+def is_zero(node: Any) -> bool:
+    if not isinstance(node, Node):
+        return False
+    if node.target is torch.ops.aten.full.default:
+        return node.args[:2] == ([], 0)
+    return node.target is torch.ops.aten.scalar_tensor.default and node.args[:1] == (0,)
+
+
 def before_widening(node: Node) -> Node:
     """The 16-bit tensor of which `node` is the float32 copy, or else `node`."""
     if node.target is CAST and value(node).dtype == torch.float32:
@@ -62,10 +70,10 @@ def after_narrowing(node: Node) -> Node:
     return node
 
 
-def check_sealed(matched: Iterable[Node], result: Node) -> None:
+def check_sealed(matched: Iterable[Node], result: Node, also_replaced: Iterable[Node] = ()) -> None:
     """Raises unless replacing `result` makes all the other matched nodes dead."""
-    inside = {*matched, result}
-    for node in inside - {result}:
+    inside = {*matched, result, *also_replaced}
+    for node in inside - {result, *also_replaced}:
         if not inside.issuperset(node.users):
             raise Invalid(f"its intermediate result {node.name} is used elsewhere")
 
@@ -96,8 +104,19 @@ def is_contiguous(node: Node) -> bool:
     return True
 
 
-def replace(old: Node, build: Callable[[Callable[..., Node]], Node]) -> None:
-    """Replaces `old` by the contiguous `build(call)`, where `call(op, *args)` adds a node."""
+def size(node: Node, axis: int, call: Callable[..., Node]) -> int | Node:
+    """An argument for `call` that holds a size, dynamic or not."""
+    known = value(node).size(axis)
+    return known if isinstance(known, int) else call(torch.ops.aten.sym_size.int, node, axis)
+
+
+def _steps(node: Node) -> list[int | None]:
+    pairs = zip(value(node).shape, value(node).stride(), strict=True)
+    return [hint(stride) for size, stride in pairs if hint(size) != 1]
+
+
+def replace(old: Node, build: Callable[[Callable[..., Node]], Node]) -> Node:
+    """Replaces `old` by `build(call)`, where `call(op, *args)` adds a node."""
 
     def call(op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Node:
         fake_args = torch.fx.map_arg(args, value)
@@ -112,7 +131,7 @@ def replace(old: Node, build: Callable[[Callable[..., Node]], Node]) -> None:
         return node
 
     new = build(call)
-    if not is_contiguous(old):
+    if not (is_contiguous(old) and is_contiguous(new)) and _steps(old) != _steps(new):
         # Later views, and the caller, may count on the strides.
         strides = [hint(stride) or 0 for stride in value(old).stride()]
         order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
@@ -122,3 +141,4 @@ def replace(old: Node, build: Callable[[Callable[..., Node]], Node]) -> None:
         new = call(permute, dense, back)
     old.replace_all_uses_with(new)
     _erase_if_dead(old)
+    return new

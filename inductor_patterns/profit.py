@@ -13,7 +13,7 @@ from torch._inductor.lowering import fallbacks
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from .nodes import hint, value
+from .nodes import CAST, hint, value
 
 aten = torch.ops.aten
 
@@ -34,6 +34,7 @@ class Shape(NamedTuple):
     outer: int
     n: int
     inner: int
+    stride: int  # the smallest among the reduced axes
     dtype: torch.dtype
     device: str
     has_spare_buffer: bool  # Inductor could write the result over an input
@@ -88,6 +89,23 @@ def _is_in_memory(node: Node) -> bool:
     return node.target is not aten.convolution.default and (_is_opaque(node) or _is_stored(node))
 
 
+def _has_neighbour(x: Node, own: Sequence[Node]) -> bool:
+    """Whether a kernel of Inductor's writes or reads `x` in the same pass, forward or backward."""
+
+    def is_backward(node: Node) -> bool:
+        return node.meta.get("partitioner_tag") == "is_backward"
+
+    source = _base(x)
+    return any(
+        not _is_opaque(node)
+        and isinstance(node.meta.get("val"), torch.Tensor)
+        and is_backward(node) == is_backward(own[0])
+        and node not in own
+        and not (node.target is CAST and node is not source and set(node.users) <= set(own))
+        for node in (source, *_readers(source))
+    )
+
+
 def _bytes(node: Node) -> int:
     return math.prod(hint(size) or 0 for size in value(node).shape) * value(node).element_size()
 
@@ -98,9 +116,17 @@ def _has_ragged_rows(node: Node) -> bool:
 
 
 def objection(
-    inputs: Sequence[Node], dims: Sequence[int], result: Node, saving: Saving
+    inputs: Sequence[Node],
+    dims: Sequence[int],
+    result: Node,
+    saving: Saving,
+    read_only: Sequence[Node] = (),
 ) -> str | None:
-    """Why the graph would not gain, if it would not."""
+    """Why the graph would not gain, if it would not.
+
+    `read_only` holds the nodes of an op that does little but read its input. Inductor can do that
+    on the way, in any kernel that reads or writes the same tensor.
+    """
     x = value(inputs[0])
     sizes = [size for size in map(hint, x.shape) if size is not None]
     if len(sizes) < x.dim():
@@ -108,11 +134,12 @@ def objection(
     n = math.prod(sizes[dim] for dim in dims)
     inner = math.prod(sizes[dims[-1] + 1 :])
     outer = math.prod(sizes) // max(n * inner, 1)
+    stride = min((hint(x.stride(dim)) or 0 for dim in dims if sizes[dim] > 1), default=1)
     spare = _base(inputs[0]).op == "call_function"
     machine = _MACHINES[x.device.type]
     least_gain = machine.least_gain_us * machine.bytes_per_us
 
-    floors = saving(Shape(outer, n, inner, x.dtype, x.device.type, spare))
+    floors = saving(Shape(outer, n, inner, stride, x.dtype, x.device.type, spare))
     saved = floors * sum(map(_bytes, (*inputs, result)))
     if not floors:
         return "Inductor's own kernel is as fast"
@@ -128,4 +155,10 @@ def objection(
     transposes = any(node.target is aten.clone.default for node in unfused)
     if transposes or saved - 2 * sum(map(_bytes, unfused)) < least_gain:
         return "Inductor fuses it with what computes its input"
+    if (
+        read_only
+        and _has_neighbour(inputs[0], read_only)
+        and saved - _bytes(inputs[0]) < least_gain
+    ):
+        return "Inductor shares its pass over the input with another op"
     return None

@@ -36,7 +36,7 @@ class Proposal:
     """A valid rewrite of one match."""
 
     operand: Tensor  # a fake tensor, for the log
-    apply: Callable[[], None]
+    apply: Callable[[], object]
     objection: str | None = None  # why the graph would not gain
 
 
@@ -48,6 +48,7 @@ class Rewrite:
     stage: Stage
     patterns: Sequence[PatternExpr]
     propose: Callable[[Match], Proposal | None]
+    keywords: tuple[str, ...] = ()  # the keyword arguments of nodes that `propose` allows for
 
 
 def joint_rewrite(
@@ -62,7 +63,8 @@ def joint_rewrite(
 def _apply(graph: Graph, rewrite: Rewrite, forced: bool) -> None:
     def decide(match: Match, *args: object, **kwargs: object) -> None:
         # A pattern overlooks keyword arguments, such as the `alpha` of a subtraction.
-        if rewrite.stage is Stage.JOINT and any(node.kwargs for node in match.nodes):
+        unknown = {name for node in match.nodes for name in node.kwargs} - {*rewrite.keywords}
+        if rewrite.stage is Stage.JOINT and unknown:
             return
         try:
             proposal = rewrite.propose(match)

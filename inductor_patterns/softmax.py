@@ -107,7 +107,7 @@ def _alike(a: Node, b: Any) -> bool:
 def _propose_logsumexp(match: Match) -> Proposal | None:
     x, zero = match.kwargs["x"], match.kwargs["zero"]
     dims = _reduced_axes(match, x)
-    if dims is None or not _is_zero(zero):
+    if dims is None or not nodes.is_zero(zero):
         return None
     result = match.output_node()
     nodes.check_sealed(match.nodes, result)
@@ -132,12 +132,6 @@ def _propose_logsumexp(match: Match) -> Proposal | None:
         lambda: nodes.replace(result, build),
         profit.objection([x], dims, result, softmax_savings.forward),
     )
-
-
-def _is_zero(node: Node) -> bool:
-    if node.target is aten.full.default:
-        return node.args[:2] == ([], 0)
-    return node.target is aten.scalar_tensor.default and node.args[:1] == (0,)
 
 
 def _propose_logsumexp_backward(match: Match) -> Proposal | None:

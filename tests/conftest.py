@@ -44,7 +44,9 @@ def backend(request, monkeypatch):
         yield Backend(request.param, request.param, many=8 if request.param == "cpu" else 70)
         return
     pytest.importorskip("triton")
-    monkeypatch.setattr("fastops._cuda.launcher._multiprocessors", lambda device: 4)
+    from fastops._cuda import launcher
+
+    monkeypatch.setattr(launcher, "hardware", lambda device: launcher.Hardware(4, False))
     with torch.library._scoped_library("fastops", "IMPL") as library, warnings.catch_warnings():
         # Torch warns of the override, and NumPy of every NaN.
         warnings.simplefilter("ignore")

@@ -26,16 +26,19 @@ def row_scale(tensor, dim):
     return magnitudes.amax(dim, keepdim=True) if tensor.numel() else magnitudes.new_ones(())
 
 
-def assert_accurate(actual, exact, scale, stock=None):
-    """Within 2 ulp of the float64 result `exact`, or twice as far as `stock` is."""
+def assert_accurate(actual, exact, scale, stock=None, terms=None):
+    """Within 2 ulp of the float64 result `exact`, or twice as far as `stock` is.
+
+    `terms` counts the elements of the input, if the result has fewer.
+    """
     assert actual.shape == exact.shape
     rounded = exact.to(actual.dtype)
     assert torch.equal(actual.isnan(), rounded.isnan())
     assert torch.equal(actual == math.inf, rounded == math.inf)
     assert torch.equal(actual == -math.inf, rounded == -math.inf)
     if actual.dtype == torch.float64:
-        # Here `exact` is stock's own result, which is off by up to 4 + sqrt(n) ulp itself.
-        bound = 2 * (4 + math.sqrt(exact.numel() / scale.numel()))
+        # Here `exact` is stock's own result, which is off by up to 4 + sqrt(terms) ulp itself.
+        bound = 2 * (4 + math.sqrt((terms or exact.numel()) / max(scale.numel(), 1)))
     else:
         bound = max(2, 0 if stock is None else 2 * ulps(stock, exact, scale))
     error = ulps(actual, exact, scale)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from . import report, softmax
+from . import bias, norm, report, softmax
 from .measure import measure
 
-FAMILIES = {"softmax": softmax.cases}
+FAMILIES = {"softmax": softmax.cases, "norm": norm.cases, "bias": bias.cases}
 _JSON_FORMAT = 1
 
 

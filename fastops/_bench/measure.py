@@ -13,7 +13,7 @@ from . import timing
 from .arms import compile_arm, kernels_run
 from .case import Case
 
-Arm = Callable[..., Tensor]
+Arm = Callable[..., Any]  # gives a tensor, or a tuple of gradients
 
 # By element size, relative to the norm of the right answer. Twice stock's error passes too.
 _TOLERANCES = {2: 4e-3, 4: 1e-6, 8: 1e-14}
@@ -28,7 +28,11 @@ class Result(TypedDict):
 
 
 def _with_backward(forward: Arm) -> Arm:
-    return lambda *inputs: torch.autograd.grad(forward(*inputs[:-1]), inputs[0], inputs[-1])[0]
+    def arm(*inputs: Tensor) -> tuple[Tensor, ...]:
+        trained = [tensor for tensor in inputs if tensor.requires_grad]
+        return torch.autograd.grad(forward(*inputs[:-1]), trained, inputs[-1])
+
+    return arm
 
 
 def _onnx_arm(operator: str, attributes: dict[str, int], x: Tensor) -> Arm:
@@ -65,7 +69,8 @@ def build_arms(case: Case, inputs: Sequence[Tensor]) -> dict[str, Arm]:
 def _check(case: Case, arms: dict[str, Arm], inputs: Sequence[Tensor]) -> None:
     def seeded(name: str, *args: Tensor) -> Tensor:
         torch.manual_seed(0)
-        return arms[name](*args)
+        result = arms[name](*args)
+        return torch.cat([t.flatten() for t in result]) if case.trains else result
 
     if case.is_random:
         expected = seeded("compile", *inputs).double()
@@ -111,7 +116,8 @@ def measure(case: Case, device: str) -> Result:
         name: [functools.partial(arm, *inputs) for inputs in sets] for name, arm in arms.items()
     }
     calls |= _copies(case, device, count)
-    us = timing.device_times(calls) if on_device else timing.wall_times(calls)
+    waits = device == "cuda" and case.group != "call"
+    us = timing.device_times(calls) if on_device else timing.wall_times(calls, waits)
     us["floor"] = min(us.pop("copy"), us.pop("negate"))
     return Result(
         name=case.name,

@@ -1,6 +1,5 @@
 """The cases of the softmax family."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -12,24 +11,9 @@ from torch import float32 as f32
 
 import fastops
 
-from .case import DTYPE_NAMES, Case
+from .case import Case, Problem
 
 aten = torch.ops.aten
-
-Problem = tuple[tuple[int, ...], torch.dtype, int]  # shape, dtype, dim
-
-
-def _name(title: str, problem: Problem) -> str:
-    shape, dtype, dim = problem
-    return f"{title} {'x'.join(map(str, shape))} {DTYPE_NAMES[dtype]} d{dim}"
-
-
-def _bytes(problem: Problem) -> int:
-    return math.prod(problem[0]) * problem[1].itemsize
-
-
-def _random(problem: Problem, device: str) -> Tensor:
-    return torch.randn(problem[0], dtype=problem[1], device=device)
 
 
 def _forward(op: str, problem: Problem, group: str, wall_time: bool = False) -> Case:
@@ -37,43 +21,44 @@ def _forward(op: str, problem: Problem, group: str, wall_time: bool = False) -> 
     stock, explicit = getattr(torch, op), getattr(fastops, op)
     onnx = {"log_softmax": "LogSoftmax", "softmax": "Softmax"}.get(op)
     return Case(
-        _name(op, problem),
+        f"{op} {problem}",
         group,
-        lambda device: (_random(problem, device),),
+        lambda device: (problem.random(device),),
         lambda x: stock(x, dim),
         lambda x: explicit(x, dim),
-        _bytes(problem) + _bytes(problem) // (problem[0][dim] if op == "logsumexp" else 1),
+        problem.bytes + problem.bytes // (problem.shape[dim] if op == "logsumexp" else 1),
         wall_time=wall_time,
-        onnx=(onnx, {"axis": dim}) if onnx and dtype == f32 else None,
+        # Along other axes ONNX Runtime is a hundred times slower, and would hold up the run.
+        onnx=(onnx, {"axis": dim}) if onnx and dtype == f32 and dim == -1 else None,
     )
 
 
 def _backward(op: str, problem: Problem, group: str) -> Case:
-    dim = problem[2]
+    dim = problem.dim
     stock = getattr(aten, f"_{op}_backward_data").default
     explicit = getattr(torch.ops.fastops, f"{op}_backward").default
     return Case(
-        _name(f"{op}_bwd", problem),
+        f"{op}_bwd {problem}",
         group,
         lambda device: (
-            _random(problem, device),
-            getattr(torch, op)(_random(problem, device), dim),
+            problem.random(device),
+            getattr(torch, op)(problem.random(device), dim),
         ),
         lambda grad, output: stock(grad, output, dim, grad.dtype),
         lambda grad, output: explicit(grad, output, dim, grad.dtype),
-        3 * _bytes(problem),
+        3 * problem.bytes,
     )
 
 
 def _log_of_softmax(problem: Problem) -> Case:
-    dim = problem[2]
+    dim = problem.dim
     return Case(
-        _name("log(softmax)", problem),
+        f"log(softmax) {problem}",
         "core",
-        lambda device: (_random(problem, device),),
+        lambda device: (problem.random(device),),
         lambda x: torch.log(torch.softmax(x, dim)),
         lambda x: fastops.log_softmax(x, dim),
-        2 * _bytes(problem),
+        2 * problem.bytes,
     )
 
 
@@ -102,18 +87,18 @@ def _graph(title: str, problem: Problem, trains: bool) -> Case:
     graph = _GRAPHS[title]
 
     def inputs(device: str) -> tuple[Tensor, ...]:
-        x, mask = _random(problem, device), _random(problem, device) > 1
+        x, mask = problem.random(device), problem.random(device) > 1
         if not trains:
             return x, mask
         return x.requires_grad_(), mask, torch.randn_like(graph(x, mask))
 
     return Case(
-        _name(f"{title}_train" if trains else f"{title}_infer", problem),
+        f"{title}_{'train' if trains else 'infer'} {problem}",
         "graphs",
         inputs,
         graph,
         None,
-        (5 if trains else 2) * _bytes(problem),
+        (5 if trains else 2) * problem.bytes,
         trains=trains,
         is_random="dropout" in title,
     )
@@ -121,17 +106,17 @@ def _graph(title: str, problem: Problem, trains: bool) -> Case:
 
 _CORE: dict[str, list[Problem]] = {
     "cpu": [
-        ((5, 512, 1536), f32, -1),
-        ((16, 1000), f32, -1),
-        ((15, 16, 33, 33), f32, -1),
-        ((128, 128, 16, 16), f32, 0),
-        ((512, 896, 4, 12), f32, 1),
-        ((256, 50257), f32, -1),
-        ((5, 512, 1536), bf16, -1),
+        Problem((5, 512, 1536), f32, -1),
+        Problem((16, 1000), f32, -1),
+        Problem((15, 16, 33, 33), f32, -1),
+        Problem((128, 128, 16, 16), f32, 0),
+        Problem((512, 896, 4, 12), f32, 1),
+        Problem((256, 50257), f32, -1),
+        Problem((5, 512, 1536), bf16, -1),
     ],
     "cuda": [
         *(
-            (shape, dtype, dim)
+            Problem(shape, dtype, dim)
             for shape, dim in [
                 ((16, 1000), -1),
                 ((32, 12, 128, 128), -1),
@@ -141,43 +126,45 @@ _CORE: dict[str, list[Problem]] = {
             ]
             for dtype in (f32, f16)
         ),
-        ((4096, 50257), bf16, -1),
-        ((4096, 128256), bf16, -1),
-        ((8, 128256), bf16, -1),
-        ((16, 21, 512, 512), bf16, 1),
+        Problem((4096, 50257), bf16, -1),
+        Problem((4096, 128256), bf16, -1),
+        Problem((8, 128256), bf16, -1),
+        Problem((16, 21, 512, 512), bf16, 1),
     ],
 }
 _CORE_FORWARD_ONLY: dict[str, list[Problem]] = {
-    "cpu": [(s, f32, -1) for s in [(5, 512, 512), (5, 512, 2048), (5, 2048, 512), (4, 512, 512)]],
+    "cpu": [
+        Problem(s, f32, -1) for s in [(5, 512, 512), (5, 512, 2048), (5, 2048, 512), (4, 512, 512)]
+    ],
     "cuda": [],
 }
 _CORE_LOG_OF_SOFTMAX: dict[str, list[Problem]] = {
-    "cpu": [((5, 512, 1536), f32, -1)],
-    "cuda": [((4096, 32000), f32, -1), ((512, 896, 4, 12), f32, 1)],
+    "cpu": [Problem((5, 512, 1536), f32, -1)],
+    "cuda": [Problem((4096, 32000), f32, -1), Problem((512, 896, 4, 12), f32, 1)],
 }
 # One for each regime, none of them a core case.
 _REGIMES: dict[str, list[Problem]] = {
     "cpu": [
-        ((200000, 10), f32, -1),
-        ((96, 197, 197), f32, -1),
-        ((1, 4000000), f32, -1),
-        ((4, 19, 256, 256), f32, 1),
-        ((2048, 2048), f32, 0),
-        ((64, 32000), bf16, -1),
+        Problem((200000, 10), f32, -1),
+        Problem((96, 197, 197), f32, -1),
+        Problem((1, 4000000), f32, -1),
+        Problem((4, 19, 256, 256), f32, 1),
+        Problem((2048, 2048), f32, 0),
+        Problem((64, 32000), bf16, -1),
     ],
     "cuda": [
-        ((384, 197, 197), f16, -1),
-        ((16384, 2048), bf16, -1),
-        ((4096, 30522), f16, -1),
-        ((1024, 151936), bf16, -1),
-        ((32, 50257), f32, -1),
-        ((8, 150, 256, 256), bf16, 1),
-        ((4096, 8192), f32, 0),
+        Problem((384, 197, 197), f16, -1),
+        Problem((16384, 2048), bf16, -1),
+        Problem((4096, 30522), f16, -1),
+        Problem((1024, 151936), bf16, -1),
+        Problem((32, 50257), f32, -1),
+        Problem((8, 150, 256, 256), bf16, 1),
+        Problem((4096, 8192), f32, 0),
     ],
 }
 _IN_GRAPHS: dict[str, list[Problem]] = {
-    "cpu": [((48, 128, 128), f32, -1), ((256, 50257), f32, -1)],
-    "cuda": [((2048, 50257), bf16, -1)],
+    "cpu": [Problem((48, 128, 128), f32, -1), Problem((256, 50257), f32, -1)],
+    "cuda": [Problem((2048, 50257), bf16, -1)],
 }
 
 
@@ -196,5 +183,5 @@ def cases(device: str) -> list[Case]:
         found += [_backward(op, problem, "regimes") for op in ("log_softmax", "softmax")]
     for problem in _IN_GRAPHS[device]:
         found += [_graph(title, problem, trains) for title in _GRAPHS for trains in (False, True)]
-    found.append(_forward("log_softmax", ((2, 4), f32, -1), "call", wall_time=True))
+    found.append(_forward("log_softmax", Problem((2, 4), f32, -1), "call", wall_time=True))
     return found

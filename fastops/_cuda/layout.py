@@ -31,6 +31,11 @@ class Layout(NamedTuple):
     def is_columns(self) -> bool:
         return not self.is_rows and all(s.inner == 1 for s in self.strides)
 
+    def joined(self, rows: int) -> "Layout":
+        """Dense columns, seen with that many rows side by side."""
+        strides = tuple(s._replace(axis=s.axis * rows) for s in self.strides)
+        return Layout(self.outer, self.n // rows, self.inner * rows, strides)
+
     @property
     def extent(self) -> int:
         """A bound on every element offset."""
@@ -39,16 +44,24 @@ class Layout(NamedTuple):
         )
 
 
-def fold(shape: Sequence[int], dim: int, strides: Sequence[Sequence[int]]) -> Layout | None:
-    """Returns None unless the axes other than `dim` merge into two, in every operand alike."""
+def merge_axes(
+    shape: Sequence[int], strides: Sequence[Sequence[int]], skip: int | None = None
+) -> list[tuple[int, list[int]]]:
+    """Merges neighbouring axes where every operand allows. Gives each one's size and steps."""
     merged: list[tuple[int, list[int]]] = []
     for axis, size in enumerate(shape):
-        if axis == dim or size == 1:
+        if axis == skip or size == 1:
             continue
         steps = [s[axis] for s in strides]
         if merged and merged[-1][1] == [step * size for step in steps]:
             size *= merged.pop()[0]
         merged.append((size, steps))
+    return merged
+
+
+def fold(shape: Sequence[int], dim: int, strides: Sequence[Sequence[int]]) -> Layout | None:
+    """Returns None unless the axes other than `dim` merge into two, in every operand alike."""
+    merged = merge_axes(shape, strides, skip=dim)
     if len(merged) > 2:
         return None
 

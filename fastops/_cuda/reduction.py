@@ -1,18 +1,21 @@
-"""The one Triton kernel: summarise each lane along the axis, then write from the summary.
+"""The reduction kernel: summarise each lane along the axis, then write from the summary.
 
 A summary is a pair `(peak, total)`: a sum kept relative to the largest element seen, so that it
-cannot overflow. A family supplies three jitted functions, and PAD, an element that adds nothing:
+cannot overflow. A family supplies PAD, an element that adds nothing, and jitted functions:
 
-    TERMS(x, y)                         the summary of one element
-    RESCALE(peak, top, scale, PRECISE)  the factor that moves a total from `peak` to `top`,
-                                        or None for a plain sum
-    FINISH(x, y, per_lane, peak, total, scale, PRECISE)   the result
+    HEIGHT(x, options)                            what the peak is the largest of
+    TERM(x, y, peak, options)                     what an element adds to the total
+    RESCALE(peak, top, options)                   the factor that moves a total from `peak` to `top`
+    FINISH(x, y, per_lane, peak, total, options)  the result
 
-Triton drops the loads of an operand that a function ignores.
+A plain sum has None for HEIGHT and RESCALE. Triton drops the loads that no function uses.
 """
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from .arithmetic import Options
 
 # Lanes that are cut into parts take two launches.
 WHOLE = tl.constexpr(0)
@@ -23,29 +26,25 @@ WRITE = tl.constexpr(2)
 _SHORT_SUM = tl.constexpr(64)
 
 
+# These two take a tuple of `[LANES, any]` tiles to a value for each lane. One lane gives a scalar,
+# which carries no layout that Triton could force on other tiles.
 @triton.jit
-def _collapse(peaks, totals, scale, RESCALE: tl.constexpr, PRECISE: tl.constexpr):
-    """Tuples of `[LANES, any]` summaries to one summary for each lane."""
-    # One lane gives scalars, which carry no layout that Triton could force on other tiles.
-    MANY: tl.constexpr = totals[0].shape[0] > 1
-    AXIS: tl.constexpr = 1 if MANY else None
-    top = tl.zeros_like(scale)
-    if RESCALE is not None:
-        peak = peaks[0]
-        for i in tl.static_range(1, len(peaks)):
-            peak = tl.maximum(peak, peaks[i])
-        top = tl.max(peak, AXIS, keep_dims=MANY)
-        scaled = ()
-        for i in tl.static_range(len(peaks)):
-            scaled += (totals[i] * RESCALE(peaks[i], top, scale, PRECISE),)
-        totals = scaled
-    elif PRECISE and len(totals) * totals[0].shape[1] <= _SHORT_SUM:
-        wide = ()
-        for i in tl.static_range(len(totals)):
-            wide += (totals[i].to(tl.float64),)
-        totals = wide
-    total = tl.sum(_pairwise_sum(totals, 0, len(totals)), AXIS, keep_dims=MANY)
-    return top, total.to(scale.dtype)
+def _highest(tiles):
+    MANY: tl.constexpr = tiles[0].shape[0] > 1
+    peak = tiles[0]
+    for i in tl.static_range(1, len(tiles)):
+        peak = tl.maximum(peak, tiles[i])
+    return tl.max(peak, 1 if MANY else None, keep_dims=MANY)
+
+
+@triton.jit
+def _total(tiles, options, CANCELS: tl.constexpr):
+    """Terms of either sign may cancel, so threads add their shares of those in float64."""
+    MANY: tl.constexpr = tiles[0].shape[0] > 1
+    shares = _pairwise_sum(tiles, 0, len(tiles))
+    if CANCELS and options.PRECISE:
+        shares = shares.to(tl.float64)
+    return tl.sum(shares, 1 if MANY else None, keep_dims=MANY).to(options.scale.dtype)
 
 
 @triton.jit
@@ -58,13 +57,42 @@ def _pairwise_sum(tiles, BEGIN: tl.constexpr, END: tl.constexpr):
 
 
 @triton.jit
-def _merge(a, b, scale, RESCALE: tl.constexpr, PRECISE: tl.constexpr):
+def _summarise(tiles, options, HEIGHT: tl.constexpr, TERM: tl.constexpr):
+    """A tuple of `(x, y)` tiles to a summary for each lane."""
+    peak = tl.zeros_like(options.scale)
+    if HEIGHT is not None:
+        heights = ()
+        for i in tl.static_range(len(tiles)):
+            heights += (HEIGHT(tiles[i][0], options),)
+        peak = _highest(heights)
+    IS_SHORT: tl.constexpr = len(tiles) * tiles[0][0].shape[1] <= _SHORT_SUM
+    terms = ()
+    for i in tl.static_range(len(tiles)):
+        term = TERM(tiles[i][0], tiles[i][1], peak, options)
+        if HEIGHT is None and options.PRECISE and IS_SHORT:
+            term = term.to(tl.float64)
+        terms += (term,)
+    return peak, _total(terms, options, HEIGHT is None)
+
+
+@triton.jit
+def _collapse(peaks, totals, options, RESCALE: tl.constexpr):
+    """`[LANES, any]` summaries to one for each lane."""
+    peak = tl.zeros_like(options.scale)
+    if RESCALE is not None:
+        peak = _highest((peaks,))
+        totals *= RESCALE(peaks, peak, options)
+    return peak, _total((totals,), options, RESCALE is None)
+
+
+@triton.jit
+def _merge(a, b, options, RESCALE: tl.constexpr):
     peak, total = a
     other_peak, other_total = b
     top = tl.maximum(peak, other_peak)
     if RESCALE is not None:
-        total *= RESCALE(peak, top, scale, PRECISE)
-        other_total *= RESCALE(other_peak, top, scale, PRECISE)
+        total *= RESCALE(peak, top, options)
+        other_total *= RESCALE(other_peak, top, options)
     return top, total + other_total
 
 
@@ -94,8 +122,8 @@ def _load(operands, position, mask, PAD: tl.constexpr, MATH: tl.constexpr, EVICT
 
 @triton.jit
 def _summarise_stream(
-    operands, begin, end, length, scale,
-    TERMS: tl.constexpr, RESCALE: tl.constexpr, PAD: tl.constexpr, PRECISE: tl.constexpr,
+    operands, begin, end, length, options,
+    HEIGHT: tl.constexpr, TERM: tl.constexpr, RESCALE: tl.constexpr, PAD: tl.constexpr,
     LANES: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr,
     EVICT: tl.constexpr,
 ):  # fmt: skip
@@ -103,30 +131,68 @@ def _summarise_stream(
 
     Each of WIDTH threads folds in the runs that it loaded itself, so the loop has no barrier.
     """
+    MATH: tl.constexpr = options.scale.dtype
     SHAPE: tl.constexpr = (LANES, BLOCK // (WIDTH * RUN), WIDTH, RUN)
-    peak = tl.full((LANES, WIDTH), float("-inf"), scale.dtype)
-    total = tl.zeros((LANES, WIDTH), scale.dtype)
+    peak = tl.full((LANES, WIDTH), float("-inf"), MATH)
+    # In float32, a running sum of equal values would drift.
+    total = tl.zeros((LANES, WIDTH), tl.float64 if options.PRECISE else MATH)
     for start in range(begin, end, BLOCK):
         position = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)[None, :]
-        x, y = _load(operands, position, position < length, PAD, scale.dtype, EVICT)
-        peaks, totals = TERMS(x, y)
-        totals = tl.reshape(totals, SHAPE)
-        if RESCALE is not None:
-            peaks = tl.reshape(peaks, SHAPE)
-            top = tl.maximum(peak, tl.max(tl.max(peaks, 3), 1))
-            total *= RESCALE(peak, top, scale, PRECISE)
-            totals *= RESCALE(peaks, top[:, None, :, None], scale, PRECISE)
+        x, y = _load(operands, position, position < length, PAD, MATH, EVICT)
+        x, y = tl.reshape(x, SHAPE), tl.reshape(y, SHAPE)
+        if HEIGHT is not None:
+            top = tl.maximum(peak, tl.max(tl.max(HEIGHT(x, options), 3), 1))
+            total *= RESCALE(peak, top, options)
             peak = top
-        total += tl.sum(tl.sum(totals, 3), 1)
-    return _collapse((peak,), (total,), scale, RESCALE, PRECISE)
+        total += tl.sum(tl.sum(TERM(x, y, peak[:, None, :, None], options), 3), 1)
+    return _collapse(peak, total.to(MATH), options, RESCALE)
+
+
+@triton.jit
+def _summarise_part(
+    held, streamed, ends, options, HEIGHT: tl.constexpr, TERM: tl.constexpr, RESCALE: tl.constexpr
+):
+    summary = streamed
+    if len(held) > 0:
+        summary = _summarise(held, options, HEIGHT, TERM)
+        if streamed is not None:
+            summary = _merge(summary, streamed, options, RESCALE)
+    if ends is not None:
+        summary = _merge(summary, _summarise((ends[0],), options, HEIGHT, TERM), options, RESCALE)
+    return summary
+
+
+@triton.jit
+def _write_part(
+    result, operands, held, ends, lane_values, first_tile, part_length, length, options,
+    FINISH: tl.constexpr, PAD: tl.constexpr, BLOCK: tl.constexpr, STREAMS: tl.constexpr,
+    EVICT: tl.constexpr,
+):  # fmt: skip
+    out, out_step = result
+    per_lane, peak, total = lane_values
+    if ends is not None:
+        tile, position, mask = ends
+        tl.store(out + position, FINISH(tile[0], tile[1], per_lane, peak, total, options), mask)
+    for i in tl.static_range(len(held)):
+        position = first_tile + i * BLOCK
+        values = FINISH(held[i][0], held[i][1], per_lane, peak, total, options)
+        tl.store(out + position * out_step, values, position < length, eviction_policy=EVICT)
+    if STREAMS:
+        # Backwards: what was read last is the likeliest to be in cache still.
+        for step in range(tl.cdiv(part_length, BLOCK) - 1, len(held) - 1, -1):
+            position = first_tile + step * BLOCK
+            x, y = _load(operands, position, position < length, PAD, options.scale.dtype, EVICT)
+            values = FINISH(x, y, per_lane, peak, total, options)
+            tl.store(out + position * out_step, values, position < length, eviction_policy=EVICT)
 
 
 @triton.jit
 def reduce_lanes(
-    x, y, per_lane, out, summaries, scale: tl.float64,
+    x, y, per_lane, out, summaries, scale: tl.float64, p: tl.float64,
     lanes, n, inner, parts, part_length, strides,
-    TERMS: tl.constexpr, RESCALE: tl.constexpr, FINISH: tl.constexpr, PAD: tl.constexpr,
-    REDUCES: tl.constexpr, STAGE: tl.constexpr,
+    HEIGHT: tl.constexpr, TERM: tl.constexpr, RESCALE: tl.constexpr, FINISH: tl.constexpr,
+    PAD: tl.constexpr, ORDER: tl.constexpr,
+    REDUCES: tl.constexpr, STAGE: tl.constexpr, OVERLAPS: tl.constexpr,
     LANES: tl.constexpr, BLOCK: tl.constexpr, HELD: tl.constexpr, STREAMS: tl.constexpr,
     WIDTH: tl.constexpr, RUN: tl.constexpr, PARTS: tl.constexpr,
     ROWS: tl.constexpr, VECTOR: tl.constexpr, PEEL: tl.constexpr, EDGE: tl.constexpr,
@@ -140,9 +206,12 @@ def reduce_lanes(
     MATH: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     PRECISE: tl.constexpr = out.dtype.element_ty.primitive_bitwidth > 16
     # Whatever is not read again must leave the cache to what is.
-    ONCE: tl.constexpr = "evict_first" if STREAMS and STAGE != SUMMARISE else ""
+    ONCE: tl.constexpr = "evict_first" if STREAMS and STAGE != SUMMARISE and not REDUCES else ""
     TWICE: tl.constexpr = "" if REDUCES else "evict_last"
-    scale = tl.full((), scale, MATH)
+    # Options are built in each call: an assignment would turn their constants into tensors.
+    scale, p = tl.full((), scale, MATH), tl.full((), p, tl.float64)
+    if OVERLAPS and STAGE == SUMMARISE:
+        gdc_launch_dependents()
     if ROWS:
         n = n // VECTOR * VECTOR
     else:
@@ -151,8 +220,12 @@ def reduce_lanes(
 
     # A result for each lane is written by one program, not by one for each part.
     programs = 1 if REDUCES and STAGE == WRITE else parts
-    group = tl.program_id(0).to(INDEX) // programs
-    part = tl.program_id(0).to(INDEX) % programs
+    program = tl.program_id(0).to(INDEX)
+    if ROWS or STAGE == WHOLE:
+        group, part = program // programs, program % programs
+    else:  # neighbouring programs read neighbouring memory
+        groups = tl.num_programs(0) // programs
+        group, part = program % groups, program // groups
     lane = group * LANES + tl.arange(0, LANES)[:, None]
     live = lane < lanes
     length = tl.where(live, n, 0)
@@ -173,61 +246,52 @@ def reduce_lanes(
         edge_mask = live & (edge >= -head) & (edge < n - head) & (part + edge * 0 == 0)
     operands = (x + x_first, x_step, y + y_first, y_step)
     weight = 1.0 if per_lane is None else tl.load(per_lane + lane, live).to(MATH)
-    if PEEL > 1:
-        x_edge, y_edge = _load(operands, edge, edge_mask, PAD, MATH, "")
+    ends = (_load(operands, edge, edge_mask, PAD, MATH, ""), edge, edge_mask) if PEEL > 1 else None
 
     begin = tl.multiple_of(part * part_length, BLOCK)
     end = tl.minimum(begin + part_length, n)
     first_tile = begin + tl.arange(0, BLOCK)[None, :]
+    streamed = None
     if STREAMS and STAGE != WRITE:
         streamed = _summarise_stream(
-            operands, begin + HELD * BLOCK, end, length, scale,
-            TERMS, RESCALE, PAD, PRECISE, LANES, BLOCK, WIDTH, RUN, TWICE,
+            operands, begin + HELD * BLOCK, end, length, Options(scale, p, PRECISE, ORDER),
+            HEIGHT, TERM, RESCALE, PAD, LANES, BLOCK, WIDTH, RUN, TWICE,
         )  # fmt: skip
-    held, peaks, totals = (), (), ()
+    held = ()
     for i in tl.static_range(HELD):
         position = first_tile + i * BLOCK
-        tile = _load(operands, position, position < length, PAD, MATH, ONCE)
-        terms = TERMS(tile[0], tile[1])
-        held += (tile,)
-        peaks += (terms[0],)
-        totals += (terms[1],)
+        held += (_load(operands, position, position < length, PAD, MATH, ONCE),)
 
     if STAGE != WHOLE:
-        slots = summaries + group * parts * (2 * LANES) + tl.arange(0, LANES)[:, None]
+        # Totals, then peaks, each laid out as the input is.
+        totals = summaries + (lane * parts if ROWS else lane)
+        peaks = totals + lanes * parts
+        part_step = 1 if ROWS else lanes
     if STAGE == WRITE:
+        if OVERLAPS:
+            gdc_wait()
         every = tl.arange(0, PARTS)[None, :]
-        part_peaks = tl.load(slots + every * (2 * LANES), every < parts, float("-inf"))
-        part_totals = tl.load(slots + every * (2 * LANES) + LANES, every < parts, 0.0)
-        summary = _collapse((part_peaks,), (part_totals,), scale, RESCALE, PRECISE)
+        exists = live & (every < parts)
+        part_peaks = tl.load(peaks + every * part_step, exists, float("-inf"))
+        part_totals = tl.load(totals + every * part_step, exists, 0.0)
+        summary = _collapse(part_peaks, part_totals, Options(scale, p, PRECISE, ORDER), RESCALE)
     else:
-        summary = _collapse(peaks, totals, scale, RESCALE, PRECISE)
-        if STREAMS:
-            summary = _merge(summary, streamed, scale, RESCALE, PRECISE)
-        if PEEL > 1:
-            edge_peaks, edge_totals = TERMS(x_edge, y_edge)
-            edges = _collapse((edge_peaks,), (edge_totals,), scale, RESCALE, PRECISE)
-            summary = _merge(summary, edges, scale, RESCALE, PRECISE)
-    peak, total = summary
+        summary = _summarise_part(
+            held, streamed, ends, Options(scale, p, PRECISE, ORDER), HEIGHT, TERM, RESCALE
+        )
 
     if STAGE == SUMMARISE:
-        tl.store(slots + part * (2 * LANES), peak)
-        tl.store(slots + part * (2 * LANES) + LANES, total)
+        tl.store(totals + part * part_step, summary[1], live)
+        if HEIGHT is not None:
+            tl.store(peaks + part * part_step, summary[0], live)
     elif REDUCES:
-        tl.store(out + lane, FINISH(None, None, weight, peak, total, scale, PRECISE), live)
+        result = FINISH(
+            None, None, weight, summary[0], summary[1], Options(scale, p, PRECISE, ORDER)
+        )
+        tl.store(out + lane, result, live)
     else:
-        out += out_first
-        if PEEL > 1:
-            edge_result = FINISH(x_edge, y_edge, weight, peak, total, scale, PRECISE)
-            tl.store(out + edge, edge_result, edge_mask)
-        for i in tl.static_range(HELD):
-            position = first_tile + i * BLOCK
-            result = FINISH(held[i][0], held[i][1], weight, peak, total, scale, PRECISE)
-            tl.store(out + position * out_step, result, position < length, eviction_policy=ONCE)
-        if STREAMS:
-            # Backwards: what was read last is the likeliest to be in cache still.
-            for step in range(tl.cdiv(end - begin, BLOCK) - 1, HELD - 1, -1):
-                position = first_tile + step * BLOCK
-                x_tile, y_tile = _load(operands, position, position < length, PAD, MATH, ONCE)
-                result = FINISH(x_tile, y_tile, weight, peak, total, scale, PRECISE)
-                tl.store(out + position * out_step, result, position < length, eviction_policy=ONCE)
+        _write_part(
+            (out + out_first, out_step), operands, held, ends, (weight, summary[0], summary[1]),
+            first_tile, end - begin, length, Options(scale, p, PRECISE, ORDER),
+            FINISH, PAD, BLOCK, STREAMS, ONCE,
+        )  # fmt: skip

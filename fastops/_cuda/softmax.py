@@ -1,122 +1,105 @@
 """softmax, log_softmax and logsumexp, forward and backward, on the reduction kernel."""
 
 import math
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launcher import Reduction, launch
-
-_LOG2_E = tl.constexpr(1.4426950408889634)
-_LN_2 = tl.constexpr(0.6931471805599453)
+from .arithmetic import divide, exp
+from .reduction_plan import Reduction, empty_like, reduce, reduce_to_lanes
 
 
 @triton.jit
-def _exp(x, scale, PRECISE: tl.constexpr):
-    """exp(x * scale), for x <= 0."""
-    if x.dtype == tl.float64:
-        result = tl.exp(x * scale)
-    elif PRECISE:
-        # Rounding the base-2 exponent costs about |x| ulp. Put that remainder back.
-        x = tl.maximum(x * scale, -200.0, propagate_nan=tl.PropagateNan.ALL)
-        exponent = x * _LOG2_E
-        power = tl.exp2(exponent)
-        result = tl.fma(power, tl.fma(exponent, -_LN_2, x), power)
-    else:
-        result = tl.exp2(x * (scale * _LOG2_E))
-    return result
+def _height(x, options):
+    return x
 
 
 @triton.jit
-def _divide(a, b):
-    # Triton's `/` on float32 is an approximation, good to 2 ulp.
-    return a / b if b.dtype == tl.float64 else tl.div_rn(a, b)
-
-
-@triton.jit
-def _exp_terms(x, y):
-    return x, tl.full(x.shape, 1.0, x.dtype)
-
-
-@triton.jit
-def _exp_rescale(peak, top, scale, PRECISE: tl.constexpr):
+def _rescale(peak, top, options, PRECISE: tl.constexpr = True):
     # Equal infinities would subtract to NaN.
-    return tl.where(peak == top, 1.0, _exp(peak - top, scale, PRECISE))
+    return tl.where(peak == top, 1.0, exp(peak - top, options.scale, PRECISE and options.PRECISE))
 
 
 @triton.jit
-def _quick_rescale(peak, top, scale, PRECISE: tl.constexpr):
+def _term(x, y, peak, options):
+    return _rescale(x, peak, options)
+
+
+@triton.jit
+def _quick_term(x, y, peak, options):
     # A logarithm hides the error of the quick exponential.
-    return _exp_rescale(peak, top, scale, False)
+    return _rescale(x, peak, options, False)
 
 
 @triton.jit
-def _finish_softmax(x, y, per_lane, peak, total, scale, PRECISE: tl.constexpr):
+def _quick_rescale(peak, top, options):
+    return _rescale(peak, top, options, False)
+
+
+@triton.jit
+def _finish_softmax(x, y, per_lane, peak, total, options):
     # `peak - peak` makes the whole lane NaN when its peak is infinite.
-    reciprocal = _divide(peak - peak + 1.0, total)
-    term = _exp_rescale(x, peak, scale, PRECISE)
+    reciprocal = divide(peak - peak + 1.0, total)
+    term = _term(x, y, peak, options)
     result = term * reciprocal
-    if PRECISE:  # undoes the rounding of the reciprocal
+    if options.PRECISE:  # undoes the rounding of the reciprocal
         result = tl.fma(tl.fma(-result, total, term), reciprocal, result)
     return result
 
 
 @triton.jit
-def _finish_log_softmax(x, y, per_lane, peak, total, scale, PRECISE: tl.constexpr):
+def _finish_log_softmax(x, y, per_lane, peak, total, options):
     # Halved, x - peak cannot overflow before a temperature above 1 has shrunk it.
-    return (0.5 * x - 0.5 * peak) * (2.0 * scale) - (tl.log(total) + (peak - peak))
+    return (0.5 * x - 0.5 * peak) * (2.0 * options.scale) - (tl.log(total) + (peak - peak))
 
 
 @triton.jit
-def _finish_logsumexp(x, y, per_lane, peak, total, scale, PRECISE: tl.constexpr):
+def _finish_logsumexp(x, y, per_lane, peak, total, options):
     return peak + tl.log(total)
 
 
 @triton.jit
-def _finish_weighted_softmax(x, y, weight, peak, total, scale, PRECISE: tl.constexpr):
-    return _exp(x - peak, scale, PRECISE) * _divide(weight, total)
+def _finish_weighted_softmax(x, y, weight, peak, total, options):
+    return exp(x - peak, options.scale, options.PRECISE) * divide(weight, total)
 
 
 @triton.jit
-def _grad_terms(grad, output):
-    return tl.zeros_like(grad), grad
+def _grad_term(grad, output, peak, options):
+    return grad
 
 
 @triton.jit
-def _weighted_grad_terms(grad, output):
-    return tl.zeros_like(grad), grad * output
+def _weighted_grad_term(grad, output, peak, options):
+    return grad * output
 
 
 @triton.jit
-def _finish_softmax_backward(grad, output, per_lane, peak, total, scale, PRECISE: tl.constexpr):
-    return (grad - total) * output * scale
+def _finish_softmax_backward(grad, output, per_lane, peak, total, options):
+    return (grad - total) * output * options.scale
 
 
 @triton.jit
-def _finish_log_softmax_backward(grad, output, per_lane, peak, total, scale, PRECISE: tl.constexpr):
-    return (grad - _exp(output, 1.0, PRECISE) * total) * scale
+def _finish_log_softmax_backward(grad, output, per_lane, peak, total, options):
+    return (grad - exp(output, 1.0, options.PRECISE) * total) * options.scale
 
 
-_SOFTMAX = Reduction(_exp_terms, _exp_rescale, _finish_softmax, -math.inf)
-_LOG_SOFTMAX = Reduction(_exp_terms, _quick_rescale, _finish_log_softmax, -math.inf)
-_LOGSUMEXP = Reduction(_exp_terms, _quick_rescale, _finish_logsumexp, -math.inf, reduces=True)
-_SOFTMAX_BACKWARD = Reduction(_weighted_grad_terms, None, _finish_softmax_backward, 0.0, inputs=2)
-_LOG_SOFTMAX_BACKWARD = Reduction(_grad_terms, None, _finish_log_softmax_backward, 0.0, inputs=2)
-_WEIGHTED_SOFTMAX = Reduction(_exp_terms, _exp_rescale, _finish_weighted_softmax, -math.inf)
-
-
-def _empty_like(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+_SOFTMAX = Reduction(_term, _finish_softmax, _height, _rescale, -math.inf)
+_WEIGHTED_SOFTMAX = replace(_SOFTMAX, finish=_finish_weighted_softmax)
+_LOG_SOFTMAX = Reduction(_quick_term, _finish_log_softmax, _height, _quick_rescale, -math.inf)
+_LOGSUMEXP = replace(_LOG_SOFTMAX, finish=_finish_logsumexp, reduces=True)
+_SOFTMAX_BACKWARD = Reduction(_weighted_grad_term, _finish_softmax_backward, inputs=2)
+_LOG_SOFTMAX_BACKWARD = Reduction(_grad_term, _finish_log_softmax_backward, inputs=2)
 
 
 def _forward(op: Reduction, x: Tensor, dim: int, dtype: torch.dtype, temperature: float) -> Tensor:
-    out = _empty_like(x, dtype)
+    out = empty_like(x, dtype)
     widens = dtype == torch.float32 and x.dtype in (torch.float16, torch.bfloat16)
     if x.dtype != dtype and not widens:
         x = out.copy_(x)
-    return launch(op, dim, out, x, scale=1 / temperature)
+    return reduce(op, dim, out, x, scale=1 / temperature)
 
 
 def softmax(x: Tensor, dim: int, dtype: torch.dtype, temperature: float) -> Tensor:
@@ -130,23 +113,20 @@ def log_softmax(x: Tensor, dim: int, dtype: torch.dtype, temperature: float) -> 
 def softmax_backward(
     grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype, temperature: float
 ) -> Tensor:
-    out = _empty_like(grad, dtype)
-    return launch(_SOFTMAX_BACKWARD, dim, out, grad, output, scale=1 / temperature)
+    out = empty_like(grad, dtype)
+    return reduce(_SOFTMAX_BACKWARD, dim, out, grad, output, scale=1 / temperature)
 
 
 def log_softmax_backward(
     grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype, temperature: float
 ) -> Tensor:
-    out = _empty_like(grad, dtype)
-    return launch(_LOG_SOFTMAX_BACKWARD, dim, out, grad, output, scale=1 / temperature)
+    out = empty_like(grad, dtype)
+    return reduce(_LOG_SOFTMAX_BACKWARD, dim, out, grad, output, scale=1 / temperature)
 
 
 def logsumexp(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    out = x.new_empty((*x.shape[:dim], 1, *x.shape[dim + 1 :]), dtype=dtype)
-    if x.shape[dim] == 0:
-        return out.fill_(-math.inf)
-    return launch(_LOGSUMEXP, dim, out, x)
+    return reduce_to_lanes(_LOGSUMEXP, dim, dtype, x, empty=-math.inf)
 
 
 def weighted_softmax(x: Tensor, weight: Tensor, dim: int) -> Tensor:
-    return launch(_WEIGHTED_SOFTMAX, dim, _empty_like(x, x.dtype), x, per_lane=weight.contiguous())
+    return reduce(_WEIGHTED_SOFTMAX, dim, empty_like(x), x, per_lane=weight.contiguous())

@@ -17,6 +17,8 @@ from torch.autograd import forward_ad
 
 _LIBRARY = torch.library.Library("fastops", "DEF")
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 # The Triton implementation of each kernel, by the kernel's name.
 TRITON_KERNELS: dict[str, Callable[..., Tensor]] = {}
 
@@ -45,7 +47,7 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Tensor]) -> Call
 
     # A trip through the dispatcher and back to Python costs as much as a kernel launch.
     def call(x: Tensor, *args: Any) -> Tensor:
-        if x.is_cuda and type(x) is Tensor:
+        if x.is_cuda and type(x) in _PLAIN:
             with _RecordFunctionFast(label):
                 return load()(x, *args)
         return op._op(x, *args)
@@ -60,11 +62,22 @@ def _backend_is_next(raw_keyset: int) -> bool:
     return remaining.highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA)
 
 
-def _needs_reference(x: Tensor) -> bool:
+def _is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def _needs_no_dispatch(x: Tensor) -> bool:
+    """Whether the dispatcher would hand `x` to the CPU or CUDA kernel, and do nothing else."""
     return (
-        forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or x.is_complex()
+        type(x) is Tensor
+        and (x.is_cpu or (x.is_cuda and not torch.is_autocast_enabled() and not x.is_neg()))
+        and x.layout is torch.strided
+        and not (x.requires_grad and torch.is_grad_enabled())
+        and not _is_transformed()
+        # Whatever watches the dispatcher must see the public op.
+        and not torch.overrides.has_torch_function_unary(x)
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._is_tracing()
     )
 
 
@@ -97,6 +110,10 @@ class Operator:
     batched: Callable[..., Tensor]
     """The vmap rule. Takes unchecked arguments, every tensor with the batch as its first axis."""
 
+    def has_kernel(self, *args: Any) -> bool:
+        """If not, `reference` runs. Takes unchecked arguments."""
+        return not args[0].is_complex()
+
     def fake(self, *args: Any) -> Tensor:
         return self.run(*args)
 
@@ -108,7 +125,7 @@ class Operator:
         ctx.save_for_backward(*(a for a in args if isinstance(a, Tensor)))
         ctx.options = [a for a in args if not isinstance(a, Tensor)]
 
-    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """The gradients of the leading tensor arguments; by default, those of `reference`."""
         # `torch.func.vjp` would refuse to run under saved-tensor hooks.
         with torch.enable_grad():
@@ -123,24 +140,13 @@ class Operator:
         )
 
     def __call__(self, x: Tensor, *options: Any) -> Tensor:
-        """`self.op`, for an op of one tensor. On the CPU, dispatch is half of a small call."""
-        if (
-            not torch.compiler.is_compiling()
-            and type(x) is Tensor
-            and x.is_cpu
-            and x.layout is torch.strided
-            and not (x.requires_grad and torch.is_grad_enabled())
-            and not _needs_reference(x)
-            # Whatever watches the dispatcher must see the public op.
-            and not torch.overrides.has_torch_function_unary(x)
-            and not torch._C._len_torch_dispatch_stack()
-            and not torch._C._is_tracing()
-        ):
-            return self.run(*self.check(x, *options))
+        """`self.op`, for an op of one tensor. Dispatch would be half of a small call."""
+        if not torch.compiler.is_compiling() and _needs_no_dispatch(x):
+            return self._on_backend(x, *options)
         return self.op(x, *options)
 
     def _on_backend(self, *args: Any) -> Tensor:
-        return (self.reference if args[0].is_complex() else self.run)(*self.check(*args))
+        return (self.run if self.has_kernel(*args) else self.reference)(*self.check(*args))
 
     def _on_other_backends(self, *args: Any) -> Tensor:
         for layout in {a.layout for a in args if isinstance(a, Tensor)} - {torch.strided}:
@@ -148,7 +154,7 @@ class Operator:
         return self.reference(*self.check(*args))
 
     def _on_fake(self, *args: Any) -> Tensor:
-        return (self.reference if args[0].is_complex() else self.fake)(*self.check(*args))
+        return (self.fake if self.has_kernel(*args) else self.reference)(*self.check(*args))
 
     def _on_autocast(self, *args: Any) -> Tensor:
         with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastCUDA)):
@@ -165,7 +171,7 @@ class Operator:
     def _on_autograd(self, keyset: DispatchKeySet, *args: Any) -> Tensor:
         # `torch.library.register_autograd` would drop tangents silently, fail under
         # `torch.func.grad`, and cost several microseconds when there is nothing to record.
-        if _needs_reference(args[0]):
+        if _is_transformed() or not self.has_kernel(*args):
             return self.reference(*self.check(*args))
         records = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
         if not records and _backend_is_next(keyset.raw_repr()):

@@ -17,6 +17,7 @@ from .arguments import (
     wrap_dim,
     wrap_dims,
 )
+from .axes import reduce_axes, reduced_shape
 from .registry import Operator, define_kernel
 
 _FAMILY = "softmax"
@@ -31,13 +32,6 @@ def _check_temperature(op: str, temperature: float) -> None:
             f"fastops.{op}: temperature must be positive, from {_LOWEST_TEMPERATURE} to "
             f"{_HIGHEST_TEMPERATURE}, but is {temperature}"
         )
-
-
-def _call_batched(op: Operator, tensors: Sequence[Tensor], dim: int, *options: Any) -> Tensor:
-    shape = tensors[0].shape
-    dim = wrap_dim(op.name, dim, len(shape) - 1) + 1
-    # The extra axis gives 0-d examples one to work along.
-    return op.op(*(t.unsqueeze(-1) for t in tensors), dim, *options).view(shape)
 
 
 class _SoftmaxBackward(Operator):
@@ -104,7 +98,6 @@ class _Softmax(Operator):
     def check(
         self, x: Tensor, dim: int, dtype: torch.dtype | None = None, temperature: float = 1.0
     ) -> tuple[Any, ...]:
-        dtype = torch.float64 if dtype is float else dtype
         check_float(self.name, "dtype" if dtype else "the dtype of input x", dtype or x.dtype)
         _check_temperature(self.name, temperature)
         return x, wrap_dim(self.name, dim, x.dim()), dtype or x.dtype, temperature
@@ -132,14 +125,11 @@ class _Softmax(Operator):
         return (self._backward(grad, *ctx.saved_tensors, *ctx.options),)
 
 
-def _reduced_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> list[int]:
-    return [1 if d in dims else size for d, size in enumerate(shape) if keepdim or d not in dims]
-
-
-def _in_memory_order(x: Tensor, dims: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The permutation that sorts the axes by stride, and where it puts `dims`."""
-    order = sorted(range(x.dim()), key=x.stride, reverse=True)
-    return order, sorted(order.index(dim) for dim in dims)
+def _call_batched(op: Operator, tensors: Sequence[Tensor], dim: int, *options: Any) -> Tensor:
+    shape = tensors[0].shape
+    dim = wrap_dim(op.name, dim, len(shape) - 1) + 1
+    # The extra axis gives 0-d examples one to work along.
+    return op.op(*(t.unsqueeze(-1) for t in tensors), dim, *options).view(shape)
 
 
 def _peak(x: Tensor, dims: list[int]) -> Tensor:
@@ -170,7 +160,7 @@ class _LogSumExpBackward(Operator):
         together = list(range(dims[0], dims[0] + len(dims)))
         moved = x.movedim(dims, together)
         result = self._kernel(moved.flatten(together[0], together[-1]), grad, dims[0])
-        result.resize_(moved.shape)
+        result.resize_(moved.shape)  # autograd forbids editing a view that an op returned
         return result if dims == together else result.movedim(together, dims).contiguous()
 
     def reference(self, grad: Tensor, x: Tensor, dims: list[int]) -> Tensor:
@@ -189,7 +179,7 @@ class _LogSumExp(Operator):
         self._kernel = define_kernel(
             _FAMILY,
             "_logsumexp(Tensor x, int dim, ScalarType dtype) -> Tensor",
-            lambda x, dim, dtype: x.new_empty(_reduced_shape(x.shape, [dim], True), dtype=dtype),
+            lambda x, dim, dtype: x.new_empty(reduced_shape(x.shape, [dim], True), dtype=dtype),
         )
 
     def check(self, x: Tensor, dims: list[int], keepdim: bool = False) -> tuple[Any, ...]:
@@ -204,34 +194,12 @@ class _LogSumExp(Operator):
 
     def fake(self, *args: Any) -> Tensor:
         x, dims, keepdim = args
-        return x.new_empty(_reduced_shape(x.shape, dims, keepdim), dtype=torch.result_type(x, 1.0))
+        return x.new_empty(reduced_shape(x.shape, dims, keepdim), dtype=torch.result_type(x, 1.0))
 
     def run(self, x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
         if not x.is_floating_point():
             x = x.to(torch.get_default_dtype())
-        if len(dims) == 1 and x.dim() and x.is_contiguous():
-            result = self._kernel(x, dims[0], x.dtype)
-            return result if keepdim else result.squeeze_(dims[0])
-        shape = _reduced_shape(x.shape, dims, keepdim)
-        if x.is_contiguous():
-            return self._reduce(x if x.dim() else x[None], dims).resize_(shape)
-        # Any permutation of a dense tensor is read where it lies; only the result is rearranged.
-        order, dims = _in_memory_order(x, dims)
-        result = self._reduce(x.permute(order), dims).movedim(list(range(x.dim())), order)
-        return result.clone(memory_format=torch.contiguous_format).resize_(shape)
-
-    def _reduce(self, x: Tensor, dims: list[int]) -> Tensor:
-        """Reduces each run of adjacent axes in one pass, and rounds to 16 bits only at the end."""
-        dtype = x.dtype
-        while dims:
-            first = last = dims[-1]
-            while first - 1 in dims and x.stride(first - 1) == x.stride(first) * x.size(first):
-                first -= 1
-            dims = [dim for dim in dims if dim < first]
-            shape = _reduced_shape(x.shape, range(first, last + 1), True)
-            x = self._kernel(x.flatten(first, last), first, math_dtype(dtype) if dims else dtype)
-            x.resize_(shape)
-        return x
+        return reduce_axes(x, dims, keepdim, x.dtype, self._kernel)
 
     def reference(self, x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
         if not x.is_floating_point():
@@ -240,11 +208,11 @@ class _LogSumExp(Operator):
         wide = x.to(math_dtype(x.dtype))
         peak = _peak(wide.nan_to_num(0, -math.inf, -math.inf), dims).nan_to_num(neginf=0)
         result = (wide - peak).exp().sum(dims, keepdim=True).log() + peak
-        return result.to(x.dtype).reshape(_reduced_shape(x.shape, dims, keepdim)).contiguous()
+        return result.to(x.dtype).reshape(reduced_shape(x.shape, dims, keepdim)).contiguous()
 
     def batched(self, x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
         dims = [dim + 1 for dim in self._check_dims(dims, keepdim, x.dim() - 1)]
-        return self.op(x.unsqueeze(-1), dims, True).view(_reduced_shape(x.shape, dims, keepdim))
+        return self.op(x.unsqueeze(-1), dims, True).view(reduced_shape(x.shape, dims, keepdim))
 
     def autocast(self, x: Tensor, *options: Any) -> tuple[Any, ...]:
         return x.to(math_dtype(x.dtype)), *options
@@ -256,7 +224,7 @@ class _LogSumExp(Operator):
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         x, _ = ctx.saved_tensors
-        return (self._backward(grad.reshape(_reduced_shape(x.shape, ctx.dims, True)), x, ctx.dims),)
+        return (self._backward(grad.reshape(reduced_shape(x.shape, ctx.dims, True)), x, ctx.dims),)
 
 
 _softmax = _Softmax(
@@ -272,6 +240,7 @@ def softmax(
     input: Tensor, dim: int, dtype: torch.dtype | None = None, temperature: float = 1.0
 ) -> Tensor:
     """`torch.softmax(input.to(dtype) / temperature, dim)`, without the intermediate tensors."""
+    dtype = torch.float64 if dtype is float else dtype
     return _softmax(input, dim, dtype, check_number("softmax", "temperature", temperature))
 
 
@@ -279,9 +248,10 @@ def log_softmax(
     input: Tensor, dim: int, dtype: torch.dtype | None = None, temperature: float = 1.0
 ) -> Tensor:
     """`torch.log_softmax(input.to(dtype) / temperature, dim)`, without the intermediate tensors."""
+    dtype = torch.float64 if dtype is float else dtype
     return _log_softmax(input, dim, dtype, check_number("log_softmax", "temperature", temperature))
 
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
     """`torch.logsumexp(input, dim, keepdim)`, in one pass over `input`."""
-    return _logsumexp.op(input, as_dims(dim), keepdim)
+    return _logsumexp(input, as_dims(dim), keepdim)

@@ -12,7 +12,7 @@ from fastops._bench.arms import kernels_run
 
 from ..conftest import needs_gpu
 from ..helpers import DTYPES, assert_same, dtype_id
-from .ops import every_op, map_tensors, tensors
+from .ops import every_op, map_inputs, map_tensors, tensors
 from .test_values import LAYOUTS
 
 pytestmark = every_op
@@ -27,13 +27,13 @@ def _of_tensors(function, args):
 @pytest.mark.parametrize("layout", ["offset", "channels_last"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_id)
 def test_opcheck(op, device, dtype, layout):
-    args = map_tensors(LAYOUTS[layout], op.sample((2, 5, 3, 4), 1, dtype, device))
+    args = map_inputs(LAYOUTS[layout], op.sample((2, 5, 3, 4), 1, dtype, device))
     torch.library.opcheck(op.raw, map_tensors(lambda t: t.detach().requires_grad_(), args))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_fake_results_match_real_ones(op, device, layout):
-    args = map_tensors(LAYOUTS[layout], op.sample((2, 5, 1, 4), 1, device=device))
+    args = map_inputs(LAYOUTS[layout], op.sample((2, 5, 1, 4), 1, device=device))
     real = op(*args)
     with FakeTensorMode() as mode:
         fake = op(*map_tensors(mode.from_tensor, args))
@@ -42,6 +42,8 @@ def test_fake_results_match_real_ones(op, device, layout):
 
 @pytest.mark.parametrize(("shape", "dim"), [((3, 4), 0), ((2, 5), -1), ((), 0)])
 def test_first_and_second_derivatives(op, device, shape, dim):
+    if not shape and not op.takes_0d:
+        pytest.skip("needs an axis")
     args = op.sample(shape, dim, torch.float64, device, requires_grad=True)
     function = _of_tensors(op, args)
     assert torch.autograd.gradcheck(
@@ -62,15 +64,24 @@ def test_second_derivatives_under_saved_tensor_hooks(op):
     torch.testing.assert_close(second(op), second(op.stock))
 
 
+def _grad(function):
+    return torch.func.grad(lambda *inputs: function(*inputs).sin().sum())
+
+
+def _batch(inputs):
+    return [torch.stack([x, x.flip(0)], 1) for x in inputs]
+
+
 _TRANSFORMS = {
-    "grad": lambda f, xs: torch.func.grad(lambda *a: f(*a).sin().sum())(*xs),
+    "grad": lambda f, xs: _grad(f)(*xs),
     "jvp": lambda f, xs: torch.func.jvp(f, xs, tuple(x.cos() for x in xs)),
     "jvp_of_jvp": lambda f, xs: torch.func.jacfwd(torch.func.jacfwd(f))(*xs),
     "hessian": lambda f, xs: torch.func.hessian(f)(*xs),
-    "vmap": lambda f, xs: torch.vmap(f, 1)(*(torch.stack([x, x.flip(0)], 1) for x in xs)),
+    "vmap": lambda f, xs: torch.vmap(f, 1)(*_batch(xs)),
     "vmap_of_one_input": lambda f, xs: torch.vmap(lambda x: f(x, *xs[1:]))(xs[0].expand(2, 3, 4)),
-    "vmap_of_grad": lambda f, xs: torch.vmap(torch.func.grad(lambda *a: f(*a).sin().sum()))(*xs),
-    "grad_of_vmap": lambda f, xs: torch.func.grad(lambda *a: torch.vmap(f)(*a).sin().sum())(*xs),
+    "vmap_of_grad": lambda f, xs: torch.vmap(_grad(f), 1)(*_batch(xs)),
+    "grad_of_vmap": lambda f, xs: _grad(torch.vmap(f, 1))(*_batch(xs)),
+    "jacrev": lambda f, xs: torch.func.jacrev(f)(*xs),
 }
 
 
@@ -86,6 +97,8 @@ def test_torch_func(op, device, transform, raw):
 
 
 def test_vmap_over_0d_examples(op, device):
+    if not op.takes_0d:
+        pytest.skip("needs an axis")
     args = op.sample((3, 1), -1, device=device)
     actual = torch.vmap(_of_tensors(op, args))(*(t.flatten() for t in tensors(args)))
     torch.testing.assert_close(actual, op.stock(*args).flatten())
@@ -93,7 +106,7 @@ def test_vmap_over_0d_examples(op, device):
 
 def test_vmap_runs_our_kernel(op, device):
     args = op.sample((3, 4), -1, device=device)
-    assert kernels_run(torch.vmap(_of_tensors(op, args)), *tensors(args))
+    assert kernels_run(torch.vmap(_of_tensors(op, args), 1), *_batch(tensors(args)))
 
 
 def test_compiled_forward_mode_is_right_or_raises(op):
@@ -144,7 +157,7 @@ def test_export_names_the_public_op(op, device, strict):
         def forward(self, inputs):
             return function(*inputs)
 
-    rows = [{0: torch.export.Dim("rows")}] * len(tensors(args))
+    rows = [{0: torch.export.Dim("rows")} if t.dim() == 2 else None for t in tensors(args)]
     program = torch.export.export(Model(), (tensors(args),), dynamic_shapes=(rows,), strict=strict)
     file = io.BytesIO()
     torch.export.save(program.run_decompositions(), file)
@@ -180,9 +193,8 @@ def test_inference_mode(op, device):
 
 @pytest.mark.parametrize("dim", [2, -3])
 def test_a_bad_axis_raises_before_any_kernel(op, device, dim):
-    args = op.sample((3, 4), 1, device=device)
-    bad = op.arguments(lambda: args[0][..., None, None], dim)
-    bad = map_tensors(lambda t: args[0], bad)
+    bad = list(op.sample((3, 4), 1, device=device))
+    bad[op.axis_at] = dim
 
     def call():
         with pytest.raises(IndexError, match=f"dim .* is {dim}"):

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from .ops import OPS, map_tensors
+from .ops import OPS, map_inputs
 
 
 def test_the_last_lanes_of_more_than_2_to_the_31_elements(device):
@@ -17,6 +17,7 @@ def test_the_last_lanes_of_more_than_2_to_the_31_elements(device):
         pytest.skip("needs 20 GiB")
     buffers = torch.empty(2, 2**31 + 2**22, dtype=torch.bfloat16, device=device)
     for shape in [(2**21 + 8, 1024), (2**10 + 2, 16, 2**17)]:
+        buffers.zero_()
         for op in OPS:
             last = op.sample((1, *shape[1:]), 1, torch.bfloat16, device)
             free = iter(buffers)
@@ -26,4 +27,5 @@ def test_the_last_lanes_of_more_than_2_to_the_31_elements(device):
                 whole[-1:] = tail
                 return whole
 
-            torch.testing.assert_close(op(*map_tensors(embed, last))[-1:], op.check(last, 1))
+            expected = op.check(last, 1)
+            torch.testing.assert_close(op(*map_inputs(embed, last))[-len(expected) :], expected)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fastops._bench.arms import kernels_run
 
 from ..helpers import DTYPES, assert_same, dtype_id
-from .ops import every_op, map_tensors, tensors
+from .ops import every_op, map_inputs, tensors
 
 pytestmark = every_op
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_id)
@@ -29,6 +29,8 @@ def test_dtypes(op, backend, dtype, shape, dim):
 
 @pytest.mark.parametrize("shape", [(), (1,), (0,), (0, 4), (4, 0, 2), (1, 1, 5), (2, 3, 1, 4, 2)])
 def test_every_axis_by_both_names(op, backend, shape):
+    if not shape and not op.takes_0d:
+        pytest.skip("needs an axis")
     rank = max(len(shape), 1)
     for dim in range(-rank, rank):
         op.check(op.sample(shape, dim, device=backend.device), dim)
@@ -45,7 +47,7 @@ def test_cpu_thresholds(op, dtype):
         args = op.sample((131 + 30000 // n, n), 1, dtype)
         result = op.check(args, 1)
         # A row alone takes other paths, to the same bits.
-        assert_same(op(*map_tensors(lambda t: t[-1:], args)), result[-1:])
+        assert_same(op(*map_inputs(lambda t: t[-1:], args)), result[-1:])
     for n in (2, *_around(8, 256, 512)):
         for inner in _around(4, 16, 64, 256):
             op.check(op.sample((1 + 1000 // inner, n, inner), 1, dtype), 1)
@@ -73,6 +75,7 @@ _TILINGS = [
     (None, 1025, 32),
     (9, 9000, 3),
     (2, 130, 7),
+    (1, 1032, 67),
 ]
 
 
@@ -113,7 +116,7 @@ LAYOUTS = {
 def test_layouts_are_read_and_never_written(op, backend, layout, dim):
     dense = op.sample((2, 5, 3, 36), dim, device=backend.device)
     first_only = (LAYOUTS[layout](dense[0]), *dense[1:])
-    for args in (map_tensors(LAYOUTS[layout], dense), first_only):
+    for args in (map_inputs(LAYOUTS[layout], dense), first_only):
         before = [t.clone() for t in tensors(args)]
         op.check(args, dim)
         assert_same(tensors(args), before)
@@ -123,7 +126,7 @@ def test_layouts_are_read_and_never_written(op, backend, layout, dim):
 def test_misaligned_rows_do_not_leak_into_each_other(op, backend, n):
     args = op.sample((8, n), 1, torch.float16, backend.device)
     if backend.name == "interpreter" and n > 1001:
-        args = map_tensors(lambda t: t[:3], args)
+        args = map_inputs(lambda t: t[:3], args)
     args[0][::2] = math.nan
     assert op.check(args, 1)[1::2].isfinite().all()
 
@@ -132,7 +135,10 @@ def test_misaligned_rows_do_not_leak_into_each_other(op, backend, n):
 def test_upstream_gradients_of_any_layout(op, backend, layout):
     args = op.sample((2, 5, 3, 36), 1, torch.float64, backend.device, requires_grad=True)
     result = op(*args)
-    upstream = LAYOUTS[layout](torch.randn_like(result))
+    upstream = torch.randn_like(result)
+    upstream = LAYOUTS[layout](upstream.view(*[1] * (4 - result.dim()), *result.shape)).view(
+        result.shape
+    )
     before = [t.detach().clone() for t in (*tensors(args), result, upstream)]
     first, second = (
         torch.autograd.grad(result, tensors(args), upstream, retain_graph=True) for _ in range(2)
@@ -160,6 +166,7 @@ def test_random_shapes_strides_and_non_finite_values(op, data):
     shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 7, 16, 33]), min_size=1, max_size=4))
     dim = data.draw(st.integers(0, len(shape) - 1))
     order = data.draw(st.permutations(range(len(shape))))
+    torch.manual_seed(0)
     args = op.sample(shape, dim, data.draw(st.sampled_from(DTYPES)))
     for special in data.draw(
         st.lists(st.sampled_from([math.inf, -math.inf, math.nan]), max_size=2)
@@ -168,4 +175,4 @@ def test_random_shapes_strides_and_non_finite_values(op, data):
         if len(tensors(args)) == 1 or math.isnan(special):
             args[0].view(-1)[data.draw(st.integers(0, math.prod(shape) - 1))] = special
     back = [order.index(axis) for axis in range(len(shape))]
-    op.check(map_tensors(lambda t: t.permute(order).contiguous().permute(back), args), dim)
+    op.check(map_inputs(lambda t: t.permute(order).contiguous().permute(back), args), dim)

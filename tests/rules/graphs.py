@@ -61,11 +61,15 @@ def compile_and_run(function, *inputs, force=True, **settings):
     return compiled
 
 
-def check(function, *inputs, **settings):
-    """Compiles `function`, and asserts that it gives eager's outputs and gradients."""
+def check(function, *inputs, eps=0, **settings):
+    """Compiles `function`, and asserts that it gives eager's outputs and gradients.
+
+    `eps` is that of any dtype inside it that is coarser than its inputs and outputs.
+    """
     compiled = compile_and_run(function, *inputs, **settings)
     for actual, expected in zip(compiled.results, evaluate(function, *inputs), strict=True):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        eps = max(torch.finfo(t.dtype).eps for t in (actual, *inputs) if t.is_floating_point())
-        assert (actual.double() - expected).norm() <= 4 * eps * expected.double().norm()
+        floats = [t for t in (actual, *inputs) if t.is_floating_point()]
+        coarsest = max(eps, *(torch.finfo(t.dtype).eps for t in floats))
+        assert (actual.double() - expected).norm() <= 4 * coarsest * expected.double().norm()
     return compiled

@@ -1,0 +1,158 @@
+// Elementwise ops whose operands broadcast. The result is walked flat, whatever its shape. An
+// operand without long contiguous runs is first laid out in L1, a chunk at a time.
+#pragma once
+
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "operands.h"
+
+namespace fastops {
+
+inline constexpr int64_t kChunk = 512;
+
+struct Axis {
+  int64_t size;
+  int64_t stride;
+};
+
+// The axes of `tensor` once broadcast to `shape`, last first, merged where its strides allow.
+std::vector<Axis> broadcast_axes(const Tensor& tensor, IntHeaderOnlyArrayRef shape);
+
+// One thread's way through an operand.
+template <class S>
+class Reader {
+ public:
+  Reader(const void* data, const std::vector<Axis>& axes)
+      : data_(static_cast<const S*>(data)), axes_(axes) {
+    int64_t period = 1;
+    for (size_t i = 0; i + (axes.back().stride == 0) < axes.size(); ++i) {
+      period *= axes[i].size;
+    }
+    if (!is_direct() && axes.back().stride == 0 && period <= kChunk) {
+      period_ = period;
+      gather(0, std::min(period + kChunk, period * axes.back().size));
+    }
+  }
+
+  // The most elements that one `read` from `first` can give.
+  int64_t reach(int64_t first) const {
+    return is_direct() ? axes_[0].size - first % axes_[0].size : kChunk;
+  }
+
+  // Elements `first` to `first + count` in the result's order.
+  const S* read(int64_t first, int64_t count) {
+    if (is_direct()) {
+      return data_ + offset(first);
+    }
+    if (period_) {
+      return buffer_ + first % period_;
+    }
+    gather(first, count);
+    return buffer_;
+  }
+
+ private:
+  bool is_direct() const {
+    return axes_[0].stride == 1 && (axes_[0].size >= kChunk / 2 || axes_.size() == 1);
+  }
+
+  int64_t offset(int64_t index) const {
+    int64_t sum = 0;
+    for (size_t i = 0; i + 1 < axes_.size(); ++i) {
+      sum += index % axes_[i].size * axes_[i].stride;
+      index /= axes_[i].size;
+    }
+    return sum + index * axes_.back().stride;
+  }
+
+  void gather(int64_t first, int64_t count) {
+    const Axis run = axes_[0];
+    const Axis rows = axes_.size() > 1 ? axes_[1] : Axis{1, 0};
+    for (int64_t done = 0; done < count;) {
+      const int64_t index = first + done;
+      const S* from = data_ + offset(index);
+      const int64_t length = std::min(run.size - index % run.size, count - done);
+      const int64_t repeats = length < run.size ? 1
+                                                : std::min(rows.size - index / run.size % rows.size,
+                                                           (count - done) / length);
+      copy_runs(from, buffer_ + done, {length, run.stride}, {repeats, rows.stride});
+      done += repeats * length;
+    }
+  }
+
+  static void copy_runs(const S* from, S* to, Axis run, Axis rows) {
+    constexpr int64_t kFill = 32 / sizeof(S);
+    using Raw = Element<Stored<S>>;
+    const auto each_run = [&](auto copy) FASTOPS_LAMBDA {
+#pragma GCC unroll 4
+      for (int64_t row = 0; row < rows.size; ++row) {
+        copy(from + row * rows.stride, to + row * run.size);
+      }
+    };
+    // What overshoots a run is overwritten by the next.
+    const auto repeat = [](const S* value, S* at) FASTOPS_LAMBDA {
+      const auto same = std::bit_cast<Raw>(*value) - Vec<Raw, kFill>{};
+      std::memcpy(static_cast<void*>(at), &same, sizeof same);
+    };
+    if (run.stride == 0 && run.size <= kFill) {
+      return each_run(repeat);
+    }
+    each_run([&](const S* first, S* at) FASTOPS_LAMBDA {
+      if (run.stride == 0) {
+        for (int64_t i = 0; i < run.size; i += kFill) {
+          repeat(first, at + i);
+        }
+      } else if (run.stride == 1) {
+        std::copy_n(first, run.size, at);
+      } else {
+        for (int64_t i = 0; i < run.size; ++i) {
+          at[i] = first[i * run.stride];
+        }
+      }
+    });
+  }
+
+  const S* data_;
+  const std::vector<Axis>& axes_;
+  int64_t period_ = 0;  // after which the operand repeats, if that is short enough to keep
+  alignas(kVectorBytes) S buffer_[2 * kChunk + 32 / sizeof(S)];
+};
+
+// Fills the contiguous `out` with `op(x, sides...)`. The sides all hold `Side`.
+template <class In, class Side, class Out, class Op, class... Tensors>
+void broadcast(Op op, const Tensor& out, const Tensor& x, const Tensors&... sides) {
+  const int64_t numel = out.numel();
+  if (numel == 0) {
+    return;
+  }
+  const std::array axes{broadcast_axes(x, out.sizes()), broadcast_axes(sides, out.sizes())...};
+  const std::array data{x.const_data_ptr(), sides.const_data_ptr()...};
+  Out* result = static_cast<Out*>(out.mutable_data_ptr());
+  const bool around_cache = outgrows_cache(out);
+
+  const auto chunks = [&]<size_t... I>(int64_t begin, int64_t end, std::index_sequence<I...>) {
+    Reader<In> x_reader(data[0], axes[0]);
+    Reader<Side> side_readers[]{{data[I + 1], axes[I + 1]}...};
+    const Op local = op;
+    const int64_t last = std::min(end * kChunk, numel);
+    for (int64_t first = begin * kChunk, count; first < last; first += count) {
+      count = std::min({last - first, x_reader.reach(first), side_readers[I].reach(first)...});
+      const In* xs = x_reader.read(first, count);
+      const std::array others{side_readers[I].read(first, count)...};
+      Out* to = result + first;
+      fill(to, 0, count, around_cache, [&](int64_t i, auto span) FASTOPS_LAMBDA {
+        return local(load(xs + i, span), load(others[I] + i, span)...);
+      });
+    }
+    finish_stores_around_cache();
+  };
+  torch::stable::parallel_for(0, ceil_div(numel, kChunk), 2 * kElementsPerThread / kChunk,
+                              [&](int64_t begin, int64_t end) {
+                                chunks(begin, end, std::index_sequence_for<Tensors...>{});
+                              });
+}
+
+}  // namespace fastops

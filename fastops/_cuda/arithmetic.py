@@ -1,0 +1,111 @@
+"""Elementwise arithmetic for the kernels, where Triton's own is too approximate."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+_INF = tl.constexpr(float("inf"))
+_LOG2_E = tl.constexpr(1.4426950408889634)
+# The high part has few enough bits that its product with any exponent is exact.
+_LN_2_HIGH = tl.constexpr(0.693359375)
+_LN_2_LOW = tl.constexpr(-2.1219444005469057e-4)
+# Adding this rounds a float32 to an integer, which then sits in the low bits as a biased exponent.
+_ROUNDER = tl.constexpr(1.5 * 2**23 + 127)
+
+
+class Options(NamedTuple):
+    """What a kernel hands to each of a family's functions."""
+
+    scale: tl.tensor  # in the type of the arithmetic
+    p: tl.tensor  # in float64
+    PRECISE: tl.constexpr  # the result has more than 16 bits
+    ORDER: tl.constexpr  # what is known of p when compiling
+
+
+@triton.jit
+def exp(x, scale, PRECISE: tl.constexpr):
+    """exp(x * scale). In float32, results below the normal range are 0."""
+    if x.dtype == tl.float64:
+        result = tl.exp(x * scale)
+    elif PRECISE:
+        # The hardware's exp2 is off by up to 2 ulp. This polynomial is that of the CPU kernels.
+        x = tl.maximum(x * scale, -127 / _LOG2_E, propagate_nan=tl.PropagateNan.ALL)
+        x = tl.minimum(x, 128 / _LOG2_E, propagate_nan=tl.PropagateNan.ALL)
+        rounded = x * _LOG2_E + _ROUNDER
+        k = rounded - _ROUNDER
+        r = x - k * _LN_2_HIGH - k * _LN_2_LOW
+        series = ((0.0013814602 * r + 0.0083687153) * r + 0.0416683879) * r + 0.166665206
+        power_of_two = (rounded.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)
+        result = (((series * r + 0.499999934) * r + 1) * r + 1) * power_of_two
+    else:
+        result = tl.exp2(x * (scale * _LOG2_E))
+    return result
+
+
+@triton.jit
+def divide(a, b, PRECISE: tl.constexpr = True):
+    # Triton's `/` on float32 is an approximation, good to 2 ulp.
+    return tl.div_rn(a, b) if PRECISE and b.dtype == tl.float32 else a / b
+
+
+@triton.jit
+def sqrt(x, PRECISE: tl.constexpr):
+    return tl.sqrt_rn(x) if PRECISE and x.dtype == tl.float32 else tl.sqrt(x)
+
+
+@triton.jit
+def whole_power(x, N: tl.constexpr):
+    result = x
+    for _ in tl.static_range(1, N):
+        result *= x
+    return result
+
+
+@triton.jit
+def bits(x):
+    return x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True)
+
+
+@triton.jit
+def bits_of(VALUE: tl.constexpr, like):
+    """The bits of a constant, in the dtype of `like`."""
+    return bits(tl.full((), VALUE, like.dtype))
+
+
+@triton.jit
+def _power_of_two(k):
+    biased = (k + k.dtype.exponent_bias).to(bits(k).dtype)
+    return (biased << k.dtype.fp_mantissa_width).to(k.dtype, bitcast=True)
+
+
+@triton.jit
+def _split_log2(x):
+    """log2(x) as a whole number and a rest of at most a half, which also carries 0, inf and NaN."""
+    WIDTH: tl.constexpr = x.dtype.fp_mantissa_width
+    is_subnormal = bits(x) >> WIDTH == 0
+    normal = bits(tl.where(is_subnormal, x * 2.0**64, x))
+    k = (normal - bits_of(0.5**0.5, x)) >> WIDTH
+    fraction = (normal - (k << WIDTH)).to(x.dtype, bitcast=True)
+    rest = tl.log2(tl.where((x > 0) & (x < _INF), fraction, x))
+    return tl.where(is_subnormal, k - 64, k).to(x.dtype), rest
+
+
+@triton.jit
+def scaled_power(factor, a, b, p):
+    """factor * (a / b)^p for a, b >= 0. Neither the quotient nor the power need be in range."""
+    rounded = p.to(a.dtype)
+    # The high part has few enough bits that its product with an exponent is exact.
+    high = (bits(rounded) >> 12 << 12).to(a.dtype, bitcast=True)
+    low = (p - high).to(a.dtype)
+    a_exponent, a_rest = _split_log2(a)
+    b_exponent, b_rest = _split_log2(b)
+    exponent = a_exponent - b_exponent
+    rest = rounded * (a_rest - b_rest)
+
+    # The result is factor * 2^k * 2^r. Applied in two halves, k may span twice the range.
+    LIMIT: tl.constexpr = 2.0 * (a.dtype.exponent_bias - 1)
+    k = tl.minimum(tl.maximum(tl.floor(rounded * exponent + rest + 0.5), -LIMIT), LIMIT)
+    r = high * exponent - k + low * exponent + rest
+    half = tl.floor(k * 0.5)
+    return factor * _power_of_two(half) * tl.exp2(r) * _power_of_two(k - half)

@@ -1,0 +1,195 @@
+"""Sends p-norms, their gradients and normalize to our kernels.
+
+A hand-written norm loses only its forward, so its gradient at zero stays what it was.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch._inductor.pattern_matcher import Match
+from torch.fx import Node
+
+from . import nodes, norm_patterns, norm_savings, profit
+from .nodes import value
+from .rule import Proposal, joint_rewrite
+
+aten = torch.ops.aten
+fastops = torch.ops.fastops
+
+_EXTREMES = {aten.amax.default: math.inf, aten.amin.default: -math.inf}
+
+
+class _Norm(NamedTuple):
+    x: Node
+    p: float
+    dims: list[int]
+    result: Node
+    matched: list[Node]
+
+
+def _is_close(number: Any, expected: float) -> bool:
+    return isinstance(number, int | float) and math.isclose(number, expected, rel_tol=1e-12)
+
+
+def _order(match: Match) -> float | None:
+    """The p for which the match is a norm, if there is one."""
+    root = match.output_node()
+    if root.target in _EXTREMES:
+        return _EXTREMES[root.target]
+    targets = [node.target for node in match.nodes]
+    p = match.kwargs.get("p", 2 if aten.mul.Tensor in targets else 1)
+    if not isinstance(p, int | float) or not 1e-30 <= abs(p) <= 1e30:
+        return None
+    ignores_sign = aten.abs.default in targets or p % 2 == 0
+    return float(p) if ignores_sign and _is_close(match.kwargs.get("root", 0.5), 1 / p) else None
+
+
+def _as_norm(match: Match) -> _Norm | None:
+    x, root, p = match.kwargs["x"], match.output_node(), _order(match)
+    if p is None or not nodes.has_kernel(x) or value(root).dtype != value(x).dtype:
+        return None
+    dims = nodes.axes(match.kwargs.get("dims"), x)
+    x, narrow = nodes.before_widening(x), nodes.after_narrowing(root)
+    return _Norm(x, p, dims, narrow if value(narrow).dtype == value(x).dtype else root, match.nodes)
+
+
+def _propose_forward(match: Match) -> Proposal | None:
+    norm = _as_norm(match)
+    if norm is None:
+        return None
+    x, p, dims, result, matched = norm
+    root = match.output_node()
+    # The gradient of a hand-written `total.pow(1 / p)` reads the total. The norm will do as well.
+    derivatives = [
+        user
+        for user in root.all_input_nodes[0].users
+        if user.target is aten.pow.Tensor_Scalar
+        and user > result
+        and result is root
+        and math.isfinite(p)
+        and _is_close(user.args[1], 1 / p - 1)
+    ]
+    nodes.check_sealed(matched, root, also_replaced=derivatives)
+    keepdim, dtype = value(result).dim() == value(x).dim(), value(result).dtype
+
+    def build(call: Callable[..., Node]) -> Node:
+        if len(dims) == 1 and nodes.is_contiguous(x):
+            kept = call(fastops._p_norm.default, x, p, dims[0], dtype)
+            return kept if keepdim else call(aten.squeeze.dims, kept, dims)
+        return call(fastops.p_norm.default, x, p, dims, keepdim, dtype)
+
+    def apply() -> None:
+        new = nodes.replace(result, build)
+        for old in derivatives:
+            nodes.replace(old, lambda call: call(aten.pow.Tensor_Scalar, new, 1 - p))
+
+    objection = profit.objection([x], dims, result, norm_savings.forward(p), matched)
+    return Proposal(value(x), apply, objection)
+
+
+def _our_norm(norm: Any, x: Node) -> tuple[float, list[int]] | None:
+    """The order and axes, if `norm` is our norm of `x` and lines up with it."""
+    source = norm
+    while isinstance(source, Node) and source.target in (aten.unsqueeze.default, aten.squeeze.dims):
+        source = source.args[0]
+    ours = (fastops.p_norm.default, fastops._p_norm.default)
+    if not isinstance(source, Node) or source.target not in ours or source.args[0] is not x:
+        return None
+    arguments: Any = source.args
+    p, dim = arguments[1:3]
+    dims = nodes.axes([dim] if isinstance(dim, int) else dim, x)
+    return (p, dims) if _lines_up(norm, x, dims) else None
+
+
+def _lines_up(lanes: Any, x: Node, dims: list[int]) -> bool:
+    """Whether `lanes` broadcasts one value over each lane of `x`."""
+    if not isinstance(lanes, Node) or not isinstance(lanes.meta.get("val"), torch.Tensor):
+        return False
+    kept = [1 if d in dims else size for d, size in enumerate(value(x).shape)]
+    is_scalar = value(lanes).dim() == 0 and len(dims) == len(kept)
+    return value(lanes).device == value(x).device and (is_scalar or nodes.has_shape(lanes, kept))
+
+
+def _is_gradient(match: Match, p: float, dims: list[int]) -> bool:
+    """Whether the match is the formula that torch uses for this p."""
+    found = match.kwargs
+    if "dims" in found:
+        return math.isinf(p) and nodes.axes(found["dims"], found["x"]) == dims
+    exponents = {"p_minus_1": p - 1, "p_minus_2": p - 2, "one_minus_p": 1 - p}
+    if not nodes.is_zero(found["zero"]) or not all(
+        _is_close(found[name], exponents[name]) for name in exponents.keys() & found.keys()
+    ):
+        return False
+    return p < 1 if "one_minus_p" in found else p > 1 if "p_minus_1" in found else p == 2
+
+
+def _propose_backward(match: Match) -> Proposal | None:
+    x, grad, norm = (match.kwargs[name] for name in ("x", "grad", "norm"))
+    forward = _our_norm(norm, x)
+    if forward is None or not _is_gradient(match, *forward):
+        return None
+    p, dims = forward
+    root = match.output_node()
+    result = root if value(root).dtype == value(x).dtype else nodes.after_narrowing(root)
+    is_alike = _lines_up(grad, x, dims) and value(grad).dtype == value(norm).dtype
+    if not is_alike or value(result).dtype != value(x).dtype:
+        return None
+    # Nodes that others use too, such as a comparison with zero, simply stay.
+
+    def build(call: Callable[..., Node]) -> Node:
+        if math.isfinite(p) and value(norm).dtype not in nodes.HALVES and nodes.is_contiguous(x):
+            return call(fastops._p_norm_backward.default, x, grad, norm, p)
+        ones = [1] * value(x).dim()
+        lanes = (t if value(t).dim() else call(aten.view.default, t, ones) for t in (grad, norm))
+        return call(fastops._p_norm_gradient.default, x, *lanes, p, dims)
+
+    objection = profit.objection([x], dims, result, norm_savings.backward(p))
+    return Proposal(value(x), lambda: nodes.replace(result, build), objection)
+
+
+def _propose_normalize(match: Match) -> Proposal | None:
+    x, eps, result = match.kwargs["x"], match.kwargs["eps"], match.output_node()
+    if not nodes.has_kernel(x) or not isinstance(eps, int | float) or math.isnan(eps):
+        return None
+    norm = _find_norm(match.kwargs["norm"])
+    if norm is None or norm.x is not x or len(norm.dims) != 1:
+        return None
+    is_alike = value(result).dtype == value(x).dtype and nodes.has_shape(result, value(x).shape)
+    if not is_alike or not _lines_up(norm.result, x, norm.dims):
+        return None
+    if any(
+        len(node.users) > 1 for node in (norm.result, *norm.matched, *result.all_input_nodes[1:])
+    ):
+        return None  # in training the norm is needed too, and is the business of its own rule
+
+    op = fastops._normalize.default if nodes.is_contiguous(x) else fastops.normalize.default
+    arguments = x, norm.p, norm.dims[0], float(eps)
+    return Proposal(
+        value(x),
+        lambda: nodes.replace(result, lambda call: call(op, *arguments)),
+        profit.objection([x], norm.dims, result, norm_savings.normalize(norm.p)),
+    )
+
+
+def _find_norm(result: Any) -> _Norm | None:
+    if not isinstance(result, Node):
+        return None
+    root = result.all_input_nodes[0] if result.target is nodes.CAST else result
+    for pattern in _FORWARD.patterns:
+        match = pattern.match(root)
+        if isinstance(match, Match) and not any(node.kwargs for node in match.nodes):
+            norm = _as_norm(match)
+            if norm is not None and norm.result is result:
+                return norm
+    return None
+
+
+_FORWARD = joint_rewrite(norm_patterns.p_norm, _propose_forward)
+
+REWRITES = {
+    "normalize": [joint_rewrite(norm_patterns.normalize, _propose_normalize)],
+    # The forward goes first: the backward is recognised by it.
+    "p_norm": [_FORWARD, joint_rewrite(norm_patterns.p_norm_backward, _propose_backward)],
+}
