@@ -39,7 +39,8 @@ class Reader {
 
   // The most elements that one `read` from `first` can give.
   int64_t reach(int64_t first) const {
-    return is_direct() ? axes_[0].size - first % axes_[0].size : kChunk;
+    const int64_t rest_of_run = axes_[0].size - first % axes_[0].size;
+    return is_direct() ? rest_of_run : is_constant() ? std::min(rest_of_run, kChunk) : kChunk;
   }
 
   // Elements `first` to `first + count` in the result's order.
@@ -50,7 +51,11 @@ class Reader {
     if (period_) {
       return buffer_ + first % period_;
     }
-    gather(first, count);
+    if (!is_constant()) {
+      gather(first, count);
+    } else if (const S* value = data_ + offset(first); std::exchange(repeated_, value) != value) {
+      copy_runs(value, buffer_, {kChunk, 0}, {1, 0});
+    }
     return buffer_;
   }
 
@@ -58,6 +63,8 @@ class Reader {
   bool is_direct() const {
     return axes_[0].stride == 1 && (axes_[0].size >= kChunk / 2 || axes_.size() == 1);
   }
+
+  bool is_constant() const { return axes_[0].stride == 0 && axes_[0].size >= 2 * kChunk; }
 
   int64_t offset(int64_t index) const {
     int64_t sum = 0;
@@ -84,7 +91,6 @@ class Reader {
   }
 
   static void copy_runs(const S* from, S* to, Axis run, Axis rows) {
-    constexpr int64_t kFill = 32 / sizeof(S);
     using Raw = Element<Stored<S>>;
     const auto each_run = [&](auto copy) FASTOPS_LAMBDA {
 #pragma GCC unroll 4
@@ -93,17 +99,19 @@ class Reader {
       }
     };
     // What overshoots a run is overwritten by the next.
-    const auto repeat = [](const S* value, S* at) FASTOPS_LAMBDA {
-      const auto same = std::bit_cast<Raw>(*value) - Vec<Raw, kFill>{};
+    const auto repeat = []<int kBytes>(const S* value, S* at) FASTOPS_LAMBDA {
+      const auto same = std::bit_cast<Raw>(*value) - Vec<Raw, kBytes / sizeof(S)>{};
       std::memcpy(static_cast<void*>(at), &same, sizeof same);
     };
-    if (run.stride == 0 && run.size <= kFill) {
-      return each_run(repeat);
+    if (run.stride == 0 && run.size * sizeof(S) <= 16) {
+      return each_run([&](const S* value, S* at)
+                          FASTOPS_LAMBDA { repeat.template operator()<16>(value, at); });
     }
     each_run([&](const S* first, S* at) FASTOPS_LAMBDA {
       if (run.stride == 0) {
-        for (int64_t i = 0; i < run.size; i += kFill) {
-          repeat(first, at + i);
+        const S value = *first;
+        for (int64_t i = 0; i < run.size; i += kVectorBytes / sizeof(S)) {
+          repeat.template operator()<kVectorBytes>(&value, at + i);
         }
       } else if (run.stride == 1) {
         std::copy_n(first, run.size, at);
@@ -117,8 +125,9 @@ class Reader {
 
   const S* data_;
   const std::vector<Axis>& axes_;
-  int64_t period_ = 0;  // after which the operand repeats, if that is short enough to keep
-  alignas(kVectorBytes) S buffer_[2 * kChunk + 32 / sizeof(S)];
+  const S* repeated_ = nullptr;  // the element that fills the buffer, if one does
+  int64_t period_ = 0;           // after which the operand repeats, if that is short enough to keep
+  alignas(kVectorBytes) S buffer_[2 * kChunk + kVectorBytes / sizeof(S)];
 };
 
 // Fills the contiguous `out` with `op(x, sides...)`. The sides all hold `Side`.
@@ -142,10 +151,12 @@ void broadcast(Op op, const Tensor& out, const Tensor& x, const Tensors&... side
       count = std::min({last - first, x_reader.reach(first), side_readers[I].reach(first)...});
       const In* xs = x_reader.read(first, count);
       const std::array others{side_readers[I].read(first, count)...};
-      Out* to = result + first;
-      fill(to, 0, count, around_cache, [&](int64_t i, auto span) FASTOPS_LAMBDA {
+      const auto value = [&](int64_t i, auto span) FASTOPS_LAMBDA {
         return local(load(xs + i, span), load(others[I] + i, span)...);
-      });
+      };
+      // A loop this light is slowed by a fifth if it tests the flag itself.
+      around_cache ? fill(result + first, 0, count, true, value)
+                   : fill(result + first, 0, count, false, value);
     }
     finish_stores_around_cache();
   };

@@ -9,7 +9,11 @@ namespace fastops {
 namespace {
 
 Tensor p_norm(Tensor x, double p, int64_t dim, ScalarType dtype) {
-  constexpr Casts kCasts{.widens = true, .narrows = true};
+  if (is_16_bit(dtype) && x.scalar_type() == ScalarType::Float) {
+    // Only the last and smallest of several steps narrows, which is not worth a kernel.
+    return torch::stable::to(p_norm(x, p, dim, ScalarType::Float), dtype);
+  }
+  constexpr Casts kCasts{.widens = true};
   Operands operands{x, x, allocate_reduced(x, dim, dtype)};
   if (x.numel() == 0) {
     return torch::stable::fill_(operands.out, 0);
@@ -30,7 +34,7 @@ Tensor p_norm_backward(Tensor x, Tensor grad, Tensor norm, double p) {
     p == 1          ? with(SmallPowers<T, 1>({p}))
     : p == 2        ? with(SmallPowers<T, 2>({p}))
     : p == 3        ? with(SmallPowers<T, 3>({p}))
-    : std::isinf(p) ? with(ExtremePowers<T>({p}))
+    : std::isinf(p) ? with(ExtremePowers<T, false>({p}))
                     : with(AnyPowers<T>({p}));
   };
   dispatch<Casts{.widens = true}>(x.scalar_type(), norm.scalar_type(), run);

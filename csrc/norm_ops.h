@@ -10,6 +10,7 @@ struct Norm : Powers {
   using Powers::Powers;
   using V = typename Powers::V;
   static constexpr bool kReduces = true;
+  static constexpr bool kSharesTies = false;
 
   FASTOPS_INLINE V factor(V peak, V total, V) const { return this->norm(peak, total, V{} + 1); }
 };
@@ -18,6 +19,7 @@ template <class Powers>
 struct NormBackward : Powers {
   using Powers::Powers;
   using V = typename Powers::V;
+  static constexpr bool kSharesTies = true;
 
   FASTOPS_INLINE V factor(V& peak, V total, V grad) const {
     peak = this->norm(peak, total, V{} + 1);
@@ -30,6 +32,8 @@ template <class Powers>
 struct Normalize : Powers {
   using V = typename Powers::V;
   using T = Element<V>;
+  static constexpr bool kIsRare = Powers::kHasPeak;
+  static constexpr bool kSharesTies = false;
 
   Normalize(const Order& order, double eps) : Powers(order), eps(eps) {}
   FASTOPS_INLINE V factor(V& peak, V total, V) const {
@@ -79,7 +83,7 @@ struct OnPowers {
 template <template <class> class Op>
 struct On {
   template <class T, class Out>
-  using Extreme = Op<ExtremePowers<T>>;
+  using Extreme = Op<ExtremePowers<T, Op<AnyPowers<T>>::kSharesTies>>;
   template <class T, class Out>
   using Any = Op<AnyPowers<T>>;
 };

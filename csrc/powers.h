@@ -71,21 +71,25 @@ class SmallPowers : public PlainSum<T> {
   std::atomic<bool>* out_of_range_;
 };
 
-// For p = inf or -inf. The total counts the ties, and carries any NaN.
-template <class T>
+// For p = inf or -inf. The total carries any NaN, and may count the ties.
+template <class T, bool kCountsTies>
 class ExtremePowers : public PlainSum<T> {
  public:
   using V = Vec<T>;
   static constexpr bool kHasPeak = true;
   static constexpr T kNoPeak = -kInfinity<T>;
 
-  explicit ExtremePowers(const Order& order) : sign_(order.p < 0 ? -1 : 1) {}
+  explicit ExtremePowers(const Order& order) : sign_(order.p < 0 ? -0.0 : 0.0) {}
 
-  FASTOPS_INLINE V height(V x) const { return flip_sign(abs(x), splat(sign_)); }
+  FASTOPS_INLINE V height(V x) const { return V(bits(abs(x)) | bits(splat(sign_))); }
   FASTOPS_INLINE V term(V x, V, V peak) const {
-    return height(x) == peak ? splat(T(1)) : x == x ? V{} : x;
+    if constexpr (kCountsTies) {
+      return height(x) == peak ? splat(T(1)) : x == x ? V{} : x;
+    } else {
+      return height(x);
+    }
   }
-  double rescale(T, T) const { return 0; }
+  double rescale(T, T) const { return !kCountsTies; }
 
   FASTOPS_INLINE V norm(V peak, V total, V shrink) const {
     return total == total ? abs(peak) * shrink : total;
@@ -106,6 +110,7 @@ class AnyPowers : public PlainSum<T> {
  public:
   using V = Vec<T>;
   static constexpr bool kHasPeak = true;
+  static constexpr bool kIsRare = true;
   static constexpr T kNoPeak = -kInfinity<T>;
 
   explicit AnyPowers(const Order& order)

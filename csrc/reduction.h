@@ -40,6 +40,8 @@ struct PlainSum {
   // The sum is unscaled. Where `doubts(total)`, the elements are searched for one that
   // `underflows(x)`, which calls `give_up()`. A lane of zeros so costs only a second look.
   static constexpr bool kMayLeaveRange = false;
+  // Seldom run, so that the fastest walks are not worth the time that they take to build.
+  static constexpr bool kIsRare = false;
   // The peak of no elements. Being finite, it can be subtracted from -inf.
   static constexpr T kNoPeak = std::numeric_limits<T>::lowest();
 
@@ -309,9 +311,12 @@ Tensor reduce(Operands operands, int64_t dim, Options... options) {
       Reduction<Columns, Op, In, Out>(op, layout, operands).run();
     } else if (layout.n <= kBriefAxis<Op>) {
       Reduction<TinyRows, Op, In, Out>(op, layout, operands).run();
-    } else if (layout.n <= ShortRows<Op, In, In>::kStretch) {
-      Reduction<ShortRows, Op, In, Out>(op, layout, operands).run();
     } else {
+      if constexpr (!Op::kIsRare) {
+        if (layout.n <= ShortRows<Op, In, In>::kStretch) {
+          return Reduction<ShortRows, Op, In, Out>(op, layout, operands).run();
+        }
+      }
       Reduction<Rows, Op, In, Out>(op, layout, operands).run();
     }
   };

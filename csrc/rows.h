@@ -12,7 +12,7 @@ template <class Op, class In, class Out>
 class Rows {
  public:
   using T = Math<In>;
-  static constexpr bool kCanOverlap = !Op::kReduces;
+  static constexpr bool kCanOverlap = !Op::kReduces && !Op::kIsRare;
   static constexpr bool kCanShortcut = false;
   static constexpr bool kCanSplit = true;
   static constexpr int64_t kMaxLanes = kWidth<T>;
@@ -211,7 +211,7 @@ class ShortRows : public Rows<Op, In, Out> {
     }
     store(summary.peaks, peaks);
     const auto term = [&](Group<In, Out> r, int64_t lane, int64_t i, auto span) FASTOPS_LAMBDA {
-      if constexpr (Op::kHasPeak) {
+      if constexpr (Op::kHasPeak || Op::kReduces) {
         __builtin_prefetch(r.x + i + x_ahead);
         if constexpr (!Op::kReduces) {
           __builtin_prefetch(r.out + i, 1);
@@ -294,8 +294,9 @@ class ShortRows : public Rows<Op, In, Out> {
           return combine(value(rows[k], lanes[k], i, span), running[k]);
         });
       });
+      constexpr int kKept = std::min(kTogether, kWidth<T>);
 #pragma GCC unroll 4
-      for (int k = 0; k < std::min(kTogether, kWidth<T>); ++k) {
+      for (int k = 0; k < kKept; ++k) {
         combined[first + k] = running[k];
       }
     }

@@ -5,6 +5,8 @@ A hand-written norm loses only its forward, so its gradient at zero stays what i
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -71,7 +73,9 @@ def _propose_forward(match: Match) -> Proposal | None:
         and math.isfinite(p)
         and _is_close(user.args[1], 1 / p - 1)
     ]
-    nodes.check_sealed(matched, root, also_replaced=derivatives)
+    # The gradient of a hand-written `abs` reads it too, and Inductor will compute it again.
+    sealed = [node for node in matched if node.target is not aten.abs.default]
+    nodes.check_sealed(sealed, root, also_replaced=derivatives)
     keepdim, dtype = value(result).dim() == value(x).dim(), value(result).dtype
 
     def build(call: Callable[..., Node]) -> Node:
@@ -85,22 +89,36 @@ def _propose_forward(match: Match) -> Proposal | None:
         for old in derivatives:
             nodes.replace(old, lambda call: call(aten.pow.Tensor_Scalar, new, 1 - p))
 
-    objection = profit.objection([x], dims, result, norm_savings.forward(p), matched)
+    objection = profit.objection([x], dims, result, partial(norm_savings.forward, p), matched)
     return Proposal(value(x), apply, objection)
 
 
-def _our_norm(norm: Any, x: Node) -> tuple[float, list[int]] | None:
-    """The order and axes, if `norm` is our norm of `x` and lines up with it."""
-    source = norm
+def _find_norm(result: Any) -> _Norm | None:
+    if not isinstance(result, Node):
+        return None
+    root = result.all_input_nodes[0] if result.target is nodes.CAST else result
+    for pattern in _FORWARD.patterns:
+        match = pattern.match(root)
+        if isinstance(match, Match) and not any(node.kwargs for node in match.nodes):
+            norm = _as_norm(match)
+            if norm is not None and norm.result is result:
+                return norm
+    return None
+
+
+def _forward_of(norm: Any, x: Node) -> tuple[float, list[int]] | None:
+    """The order and axes, if `norm` is a norm of `x`, ours or Inductor's, and lines up with it."""
+    source: Any = norm
     while isinstance(source, Node) and source.target in (aten.unsqueeze.default, aten.squeeze.dims):
         source = source.args[0]
-    ours = (fastops.p_norm.default, fastops._p_norm.default)
-    if not isinstance(source, Node) or source.target not in ours or source.args[0] is not x:
+    if getattr(source, "target", None) in (fastops.p_norm.default, fastops._p_norm.default):
+        operand, p, dim = source.args[:3]
+        dims = nodes.axes([dim] if isinstance(dim, int) else dim, operand)
+    elif found := _find_norm(source):
+        operand, p, dims = found.x, found.p, found.dims
+    else:
         return None
-    arguments: Any = source.args
-    p, dim = arguments[1:3]
-    dims = nodes.axes([dim] if isinstance(dim, int) else dim, x)
-    return (p, dims) if _lines_up(norm, x, dims) else None
+    return (p, dims) if operand is x and _lines_up(norm, x, dims) else None
 
 
 def _lines_up(lanes: Any, x: Node, dims: list[int]) -> bool:
@@ -127,7 +145,7 @@ def _is_gradient(match: Match, p: float, dims: list[int]) -> bool:
 
 def _propose_backward(match: Match) -> Proposal | None:
     x, grad, norm = (match.kwargs[name] for name in ("x", "grad", "norm"))
-    forward = _our_norm(norm, x)
+    forward = _forward_of(norm, x)
     if forward is None or not _is_gradient(match, *forward):
         return None
     p, dims = forward
@@ -136,7 +154,6 @@ def _propose_backward(match: Match) -> Proposal | None:
     is_alike = _lines_up(grad, x, dims) and value(grad).dtype == value(norm).dtype
     if not is_alike or value(result).dtype != value(x).dtype:
         return None
-    # Nodes that others use too, such as a comparison with zero, simply stay.
 
     def build(call: Callable[..., Node]) -> Node:
         if math.isfinite(p) and value(norm).dtype not in nodes.HALVES and nodes.is_contiguous(x):
@@ -145,7 +162,7 @@ def _propose_backward(match: Match) -> Proposal | None:
         lanes = (t if value(t).dim() else call(aten.view.default, t, ones) for t in (grad, norm))
         return call(fastops._p_norm_gradient.default, x, *lanes, p, dims)
 
-    objection = profit.objection([x], dims, result, norm_savings.backward(p))
+    objection = profit.objection([x], dims, result, partial(norm_savings.backward, p))
     return Proposal(value(x), lambda: nodes.replace(result, build), objection)
 
 
@@ -169,27 +186,14 @@ def _propose_normalize(match: Match) -> Proposal | None:
     return Proposal(
         value(x),
         lambda: nodes.replace(result, lambda call: call(op, *arguments)),
-        profit.objection([x], norm.dims, result, norm_savings.normalize(norm.p)),
+        profit.objection([x], norm.dims, result, partial(norm_savings.normalize, norm.p)),
     )
 
 
-def _find_norm(result: Any) -> _Norm | None:
-    if not isinstance(result, Node):
-        return None
-    root = result.all_input_nodes[0] if result.target is nodes.CAST else result
-    for pattern in _FORWARD.patterns:
-        match = pattern.match(root)
-        if isinstance(match, Match) and not any(node.kwargs for node in match.nodes):
-            norm = _as_norm(match)
-            if norm is not None and norm.result is result:
-                return norm
-    return None
-
-
 _FORWARD = joint_rewrite(norm_patterns.p_norm, _propose_forward)
+_BACKWARD = joint_rewrite(norm_patterns.p_norm_backward, _propose_backward)
 
 REWRITES = {
     "normalize": [joint_rewrite(norm_patterns.normalize, _propose_normalize)],
-    # The forward goes first: the backward is recognised by it.
-    "p_norm": [_FORWARD, joint_rewrite(norm_patterns.p_norm_backward, _propose_backward)],
+    "p_norm": [_FORWARD, replace(_BACKWARD, keywords=("memory_format",))],
 }

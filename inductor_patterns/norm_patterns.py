@@ -47,7 +47,9 @@ def normalize() -> Iterator[PatternExpr]:
 
 def p_norm_backward() -> Iterator[PatternExpr]:
     """The names of the exponents say what they must be."""
-    yield _mul(_GRAD, _zero_where_zero(_NORM, op(aten.div.Tensor, _X, _NORM)))
+    direction = _zero_where_zero(_NORM, op(aten.div.Tensor, _X, _NORM))
+    yield _mul(_GRAD, direction)
+    yield _mul(_GRAD, op(aten.clone.default, direction))
     weight = _zero_where_zero(_NORM, op(aten.div.Tensor, _GRAD, _pow(_NORM, "p_minus_1")))
     yield _mul(_mul(_X, _pow(_abs(), "p_minus_2")), weight)
 

@@ -19,6 +19,9 @@ aten = torch.ops.aten
 
 _MATMULS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 
+# From this size on, malloc maps fresh pages for every result. We ask for huge ones; Inductor not.
+FRESH_PAGES = 32 << 20
+
 
 class _Machine(NamedTuple):
     bytes_per_us: float

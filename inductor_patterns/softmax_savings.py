@@ -4,10 +4,7 @@ Measured on an H100 and on x86 cores, on the benchmark's cases and on shapes aro
 """
 
 from .nodes import HALVES
-from .profit import Shape
-
-# From this size on, malloc maps fresh pages for every result. We ask for huge ones; Inductor not.
-_FRESH_PAGES = 32 << 20
+from .profit import FRESH_PAGES, Shape
 
 
 def _fills_cpu_vectors(shape: Shape) -> bool:
@@ -43,7 +40,7 @@ def _cpu_backward(shape: Shape, has_quicker_rows: bool) -> float:
     if shape.has_spare_buffer or not _fills_cpu_vectors(shape):
         return 0.0
     is_quicker = shape.bytes >= 8 << 20 if shape.inner > 1 else has_quicker_rows
-    return 0.5 if is_quicker or shape.bytes >= _FRESH_PAGES else 0.0
+    return 0.5 if is_quicker or shape.bytes >= FRESH_PAGES else 0.0
 
 
 def softmax_backward(shape: Shape) -> float:
@@ -58,5 +55,5 @@ def log_softmax_backward(shape: Shape) -> float:
 
 def logsumexp_backward(shape: Shape) -> float:
     # Inductor's is elementwise, and ours can only win on page faults.
-    is_fresh = shape.device == "cpu" and shape.bytes >= _FRESH_PAGES
+    is_fresh = shape.device == "cpu" and shape.bytes >= FRESH_PAGES
     return _cpu_backward(shape, False) if is_fresh else 0.0

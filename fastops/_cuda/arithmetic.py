@@ -92,7 +92,7 @@ def _split_log2(x):
 
 
 @triton.jit
-def scaled_power(factor, a, b, p):
+def scaled_power(factor, a, b, p, PRECISE: tl.constexpr):
     """factor * (a / b)^p for a, b >= 0. Neither the quotient nor the power need be in range."""
     rounded = p.to(a.dtype)
     # The high part has few enough bits that its product with an exponent is exact.
@@ -108,4 +108,4 @@ def scaled_power(factor, a, b, p):
     k = tl.minimum(tl.maximum(tl.floor(rounded * exponent + rest + 0.5), -LIMIT), LIMIT)
     r = high * exponent - k + low * exponent + rest
     half = tl.floor(k * 0.5)
-    return factor * _power_of_two(half) * tl.exp2(r) * _power_of_two(k - half)
+    return factor * _power_of_two(half) * exp(r, 1 / _LOG2_E, PRECISE) * _power_of_two(k - half)

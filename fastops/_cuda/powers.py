@@ -64,7 +64,9 @@ def term(x, y, peak, options):
     elif options.ORDER <= LARGEST:
         return tl.where(height(x, options) == peak, 1.0, tl.where(x == x, 0.0, x))
     else:
-        power = scaled_power(1.0, tl.abs(x), tl.abs(peak), options.p)
+        # The errors of the terms average out, unless a few small elements make up the sum.
+        PRECISE: tl.constexpr = options.PRECISE and options.ORDER == NEGATIVE
+        power = scaled_power(1.0, tl.abs(x), tl.abs(peak), options.p, PRECISE)
         return tl.where(height(x, options) == peak, 1.0, power)
 
 
@@ -92,6 +94,15 @@ def _whole_root(total, options):
 
 
 @triton.jit
+def _times_root(factor, total, options):
+    if options.PRECISE and total.dtype == tl.float32:
+        # The gradient magnifies the error of the norm by p, so round only once.
+        return (factor * tl.exp(tl.log(total.to(tl.float64)) / options.p)).to(tl.float32)
+    else:
+        return scaled_power(factor, total, tl.full((), 1, total.dtype), 1 / options.p, False)
+
+
+@triton.jit
 def norm(peak, total, shrink, options):
     """The norm times `shrink`, which may fit where the norm does not."""
     if options.ORDER == 0:
@@ -101,7 +112,7 @@ def norm(peak, total, shrink, options):
     else:
         extreme = tl.where(total == total, tl.abs(peak) * shrink, total)
         if options.ORDER > LARGEST:
-            scaled = scaled_power(extreme, total, tl.full((), 1, total.dtype), 1 / options.p)
+            scaled = _times_root(extreme, total, options)
             extreme = tl.where((extreme > 0) & (extreme < _INF), scaled, extreme)
         return extreme
 
@@ -123,4 +134,5 @@ def slope(x, length, weight, options):
         return tl.where(tl.abs(x) == length, signed, 0.0)
     else:
         at_zero = tl.where(length == length, 0.0, length)
-        return tl.where(x == 0, at_zero, scaled_power(signed, tl.abs(x), length, options.p - 1))
+        power = scaled_power(signed, tl.abs(x), length, options.p - 1, options.PRECISE)
+        return tl.where(x == 0, at_zero, power)

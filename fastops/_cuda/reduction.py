@@ -125,7 +125,7 @@ def _summarise_stream(
     operands, begin, end, length, options,
     HEIGHT: tl.constexpr, TERM: tl.constexpr, RESCALE: tl.constexpr, PAD: tl.constexpr,
     LANES: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr,
-    EVICT: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """The summary of positions `begin` to `end`.
 
@@ -136,7 +136,7 @@ def _summarise_stream(
     peak = tl.full((LANES, WIDTH), float("-inf"), MATH)
     # In float32, a running sum of equal values would drift.
     total = tl.zeros((LANES, WIDTH), tl.float64 if options.PRECISE else MATH)
-    for start in range(begin, end, BLOCK):
+    for start in tl.range(begin, end, BLOCK, num_stages=STAGES):
         position = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)[None, :]
         x, y = _load(operands, position, position < length, PAD, MATH, EVICT)
         x, y = tl.reshape(x, SHAPE), tl.reshape(y, SHAPE)
@@ -194,7 +194,7 @@ def reduce_lanes(
     PAD: tl.constexpr, ORDER: tl.constexpr,
     REDUCES: tl.constexpr, STAGE: tl.constexpr, OVERLAPS: tl.constexpr,
     LANES: tl.constexpr, BLOCK: tl.constexpr, HELD: tl.constexpr, STREAMS: tl.constexpr,
-    WIDTH: tl.constexpr, RUN: tl.constexpr, PARTS: tl.constexpr,
+    WIDTH: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr, PARTS: tl.constexpr,
     ROWS: tl.constexpr, VECTOR: tl.constexpr, PEEL: tl.constexpr, EDGE: tl.constexpr,
     INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -255,7 +255,7 @@ def reduce_lanes(
     if STREAMS and STAGE != WRITE:
         streamed = _summarise_stream(
             operands, begin + HELD * BLOCK, end, length, Options(scale, p, PRECISE, ORDER),
-            HEIGHT, TERM, RESCALE, PAD, LANES, BLOCK, WIDTH, RUN, TWICE,
+            HEIGHT, TERM, RESCALE, PAD, LANES, BLOCK, WIDTH, RUN, TWICE, STAGES,
         )  # fmt: skip
     held = ()
     for i in tl.static_range(HELD):

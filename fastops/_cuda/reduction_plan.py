@@ -90,6 +90,7 @@ def _arguments(
         "STREAMS": part_length > tile.held * tile.block,
         "WIDTH": min(tile.block, threads_per_lane * walk.vector) // run,
         "RUN": run,
+        "STAGES": tile.stages,
         # A tile with fewer elements than threads would be loaded once for each thread.
         "PARTS": max(next_power_of_2(parts), threads_per_lane),
         "EDGE": max(2 * walk.peel, threads_per_lane),

@@ -16,6 +16,7 @@ class Tiling(NamedTuple):
     warps: int
     held: int = 1  # tiles kept in registers; the rest of the axis is streamed
     parts: int = 1  # programs that share one lane
+    stages: int | None = None  # streamed tiles in flight, through shared memory
 
 
 class Work(NamedTuple):
@@ -37,7 +38,8 @@ class Work(NamedTuple):
 def choose(layout: Layout, work: Work) -> Tiling:
     if all(s.axis <= 1 for s in layout.strides):
         return _rows(layout.lanes, layout.n, work)
-    if work.reduces and layout.n > _HELD_COLUMNS[-1][0]:
+    is_wide = layout.lanes >= 128 * work.multiprocessors and layout.n > 256
+    if work.reduces and (is_wide or layout.n > _HELD_COLUMNS[-1][0]):
         return _reduced_columns(layout, work)
     return _columns(layout, work)
 
@@ -45,24 +47,18 @@ def choose(layout: Layout, work: Work) -> Tiling:
 def rows_to_join(layout: Layout, widest: int) -> int:
     """Rows of an odd width allow no wide loads, but several of them side by side do."""
     is_dense = layout.is_columns and layout.outer == 1 and layout.strides[0].axis == layout.inner
-    if (
-        not is_dense
-        or layout.inner <= 64
-        or layout.n <= _HELD_COLUMNS[-1][0]
-        or layout.inner % widest == 0
-    ):
-        return 1
-    return math.gcd(layout.n, JOIN * widest // math.gcd(layout.inner, JOIN * widest))
-
-
-JOIN = 2
+    is_large = layout.inner > 64 and layout.n > _HELD_COLUMNS[-1][0]
+    rows = widest // math.gcd(layout.inner, widest)
+    return rows if is_dense and is_large and layout.n % rows == 0 else 1
 
 
 def merging(layout: Layout, parts: int) -> Tiling:
     """For the launch that only merges each lane's parts into its result."""
     padded = next_power_of_2(parts)
-    lanes = 1 if layout.is_rows else min(next_power_of_2(layout.lanes), max(8, 512 // padded))
-    return Tiling(lanes, 1, min(max(lanes * padded // 128, 1), 16), held=0)
+    if layout.is_rows:  # one warp needs no barrier
+        return Tiling(1, 1, min(cdiv(padded, 512), 16), held=0)
+    lanes = min(next_power_of_2(layout.lanes), max(8, 512 // padded))
+    return Tiling(lanes, 1, min(cdiv(lanes * padded, 128), 16), held=0)
 
 
 def elementwise(itemsize: int) -> tuple[int, int]:
@@ -79,7 +75,9 @@ def _rows(rows: int, n: int, work: Work) -> Tiling:
         return Tiling(1, 2048, 4, parts=cdiv(n, 2048))
     if work.reduces:
         block = 16384 // work.itemsize
-        parts = cdiv(4 * work.multiprocessors, rows) if rows < 2 * work.multiprocessors else 1
+        # A power of two, which is what the merge pads the parts to.
+        programs = next_power_of_2(work.multiprocessors) * (1 if rows * n < 2**23 else 2)
+        parts = cdiv(programs, rows) if rows < 2 * work.multiprocessors else 1
         return Tiling(1, block, 8, held=0, parts=max(parts, cdiv(n, 2**24)))
     if few or n > 2**20:
         if n <= 2**21:
@@ -154,25 +152,25 @@ def _columns(layout: Layout, work: Work) -> Tiling:
 def _reduced_columns(layout: Layout, work: Work) -> Tiling:
     """Long columns that are read once."""
     n, processors = layout.n, work.multiprocessors
-    if (
-        work.vector * work.itemsize == 16
-        and not work.has_peak
-        and n <= 4096
-        and 512 <= layout.lanes <= 16 * processors
-    ):
-        # So little work that a second launch would cost more than narrow tiles do.
-        block = 16 * WARP * work.vector // 16
+    loads_wide = work.vector * work.itemsize == 16
+    is_small = n <= 4096 and 512 <= layout.lanes <= 16 * processors
+    if is_small and loads_wide and not work.has_peak:
+        # A second launch would cost more than narrow tiles do.
+        block = WARP * work.vector
         return Tiling(16, block, 16, held=cdiv(n, block))
 
-    # Tiles are a cache line wide, and all the programs run at once.
-    lanes = min(128 // work.itemsize, next_power_of_2(layout.inner))
+    # A tile is a cache line wide, or several where the rows do not start on one.
+    is_ragged = layout.inner * work.itemsize % 128 != 0 and layout.inner >= 512 * processors
+    lanes = min((512 if is_ragged else 128) // work.itemsize, next_power_of_2(layout.inner))
+    block = (16384 // work.itemsize if work.vector > 1 else 4096 // work.registers) // lanes
     groups = cdiv(layout.lanes, lanes)
-    block = 16384 // work.itemsize // lanes
-    if 0.9 * processors <= groups < 4 * processors:
-        warps = 16 if groups <= processors else 8
-        return Tiling(lanes, block * warps // 4, warps, held=0, parts=cdiv(n, 2**18))
-    is_large = n * layout.lanes * work.itemsize > 128 << 20
-    programs = processors * (
-        4 if is_large or work.vector * work.itemsize < 16 or lanes > layout.inner else 2
+    if work.itemsize == 2 and 0.9 * processors <= groups <= processors and n <= 2**18:
+        return Tiling(lanes, 4 * block, 16, held=0)
+
+    # All the programs run at once. Unless staged, a thread's float32 loads wait for each other.
+    is_staged = (
+        loads_wide and groups < 4 * processors and (work.itemsize > 2 or groups > processors)
     )
-    return Tiling(lanes, block, 8, held=0, parts=max(programs // groups, 1))
+    fills_tiles = loads_wide and (is_staged or layout.inner % lanes == 0)
+    parts = max(processors * (2 if fills_tiles else 4) // groups, cdiv(n, 2**18))
+    return Tiling(lanes, block, 8, held=0, parts=parts, stages=3 if is_staged else None)

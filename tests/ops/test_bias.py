@@ -34,7 +34,7 @@ def test_tall_sums(backend, dtype, shape):
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize(
-    "shape", [(5, 7, 1, 1), (50, 6, 3, 3), (3, 4, 40, 32), (1, 9, 5, 5)], ids=str
+    "shape", [(5, 7, 1, 1), (50, 6, 3, 3), (3, 4, 40, 33), (1, 9, 5, 5)], ids=str
 )
 def test_channels(backend, shape, memory_format):
     x = torch.randn(shape, dtype=torch.float16, device=backend.device)

@@ -38,7 +38,7 @@ def check(ours, stock, x, p, dims):
     if actual[0].shape == x.shape:
         # The gradient of normalize is a difference, of terms that are as large as this.
         norm = (x.double() / exact[0]).nan_to_num(inf).amin(dims, keepdim=True)
-        spread = vector_norm(upstream.double(), 2, dims, True) / norm
+        spread = vector_norm(upstream * exact[0].abs().clamp(min=1), 2, dims, True) / norm
         scales = row_scale(exact[0], dims), torch.maximum(row_scale(exact[1], dims), spread)
     else:
         scales = exact[0].abs(), row_scale(exact[1], dims)

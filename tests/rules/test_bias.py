@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
+from fastops._bench.arms import kernels_run
+
 from ..conftest import needs_gpu
 from .graphs import check
 
@@ -14,8 +16,15 @@ def linear_inputs(rows, features, outputs, dtype=torch.float32, device="cpu"):
     return [torch.randn(s, dtype=dtype, device=device, requires_grad=True) for s in shapes]
 
 
-def linear(x, weight, bias):
-    return F.linear(x, weight, bias)
+def linear_kernels(rows, outputs, dtype, device):
+    """Those in the backward of an `nn.Linear`, under default settings."""
+    layer = torch.nn.Linear(16, outputs, dtype=dtype, device=device)
+    x, upstream = (torch.randn(rows, n, dtype=dtype, device=device) for n in (16, outputs))
+    result = torch.compile(lambda x: layer(x), dynamic=False)(x)
+    kernels = kernels_run(result.backward, upstream)
+    exact = upstream.double().sum(0)
+    assert (layer.bias.grad - exact).norm() <= 2 * torch.finfo(dtype).eps * exact.norm()
+    return [kernel.removeprefix("fastops::") for kernel in kernels]
 
 
 def test_a_broadcast_bias(device):
@@ -23,7 +32,11 @@ def test_a_broadcast_bias(device):
     bias = x[0, 0].clone().requires_grad_()
     assert_expected_inline(
         check(lambda x, bias: x + bias, x, bias).text.split("--\n")[1],
-        """""",
+        """\
+aten.reshape(bfloat16, [-1, 10])
+fastops._bias_grad(bfloat16, 0, bfloat16)
+aten.reshape(bfloat16, [1, 1, -1])
+aten.reshape(bfloat16, [10])""",
     )
 
 
@@ -68,8 +81,8 @@ def test_the_bias_stays_in_the_matmul_under_autocast(device):
 
 
 def test_a_linear_layer_under_default_settings_on_the_cpu():
-    assert check(linear, *linear_inputs(3584, 16, 768), force=False).kernels == ["_bias_grad"]
-    assert not check(linear, *linear_inputs(32, 16, 768), force=False).kernels
+    assert linear_kernels(3584, 768, torch.float32, "cpu") == ["_bias_grad"]
+    assert not linear_kernels(32, 768, torch.float32, "cpu")
 
 
 @needs_gpu
@@ -78,5 +91,4 @@ def test_a_linear_layer_under_default_settings_on_the_cpu():
     [(3584, 768, []), (2**20, 40, ["_bias_grad"]), (4096, 50257, ["_bias_grad"])],
 )
 def test_a_linear_layer_under_default_settings_on_the_gpu(rows, outputs, kernels):
-    inputs = linear_inputs(rows, 64, outputs, torch.bfloat16, "cuda")
-    assert check(linear, *inputs, force=False).kernels == kernels
+    assert linear_kernels(rows, outputs, torch.bfloat16, "cuda") == kernels

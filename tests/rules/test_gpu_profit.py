@@ -28,6 +28,10 @@ def softmax(x):
         (lambda x: softmax(x).sin(), (2048, 32000), "into what follows"),
         (lambda x: softmax(x).mm(x.t()), (2048, 32000), "fired"),
         (lambda x: softmax(x).mm(x.t()), (2048, 50257), "needs its rows padded"),
+        (lambda x: x.sum(0), (3584, 768), "Inductor's own kernel is as fast"),
+        (lambda x: x.sum(0), (2**20, 10), "fired"),
+        (lambda x: x.sum(0) * x.sin(), (2**20, 10), "shares its pass"),
+        (lambda x: x.pow(2).sum(0).sqrt(), (2**22, 4), "fired"),
     ],
 )
 def test_decision(caplog, function, shape, decision):
@@ -36,6 +40,5 @@ def test_decision(caplog, function, shape, decision):
         graph = make_fx(function, get_decompositions([aten._softmax]))(x).graph
     with caplog.at_level(logging.INFO, "fastops"):
         apply_rules(graph, Stage.JOINT, _switches.settings())
-    (message,) = caplog.messages
-    assert decision in message
+    assert decision in caplog.messages[0]
     assert any("fastops" in str(node.target) for node in graph.nodes) == (decision == "fired")

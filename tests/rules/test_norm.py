@@ -154,7 +154,9 @@ def test_dynamic_shapes_compile_once(device):
 
 
 def test_default_settings_on_the_cpu():
-    x = torch.randn(2, 500, 1000, requires_grad=True)
-    kernels = check(lambda x: x.norm(math.inf, 0), x, force=False).kernels
-    assert kernels == ["_p_norm", "_p_norm_gradient"]
-    assert not check(lambda x: x.sin().norm(dim=-1), x.detach(), force=False).kernels
+    def function(x, y, z):
+        return x.norm(3, 0), y.norm(math.inf, 0), z.sin().norm(dim=-1)
+
+    inputs = [torch.randn(2, 500, 1000, requires_grad=True) for _ in range(3)]
+    # The forward of the first and the backward of the second are where Inductor is slow.
+    assert check(function, *inputs, force=False).kernels == ["_p_norm", "_p_norm_gradient"]
