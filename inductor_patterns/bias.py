@@ -5,6 +5,7 @@ Adding a bias has no rule: Inductor keeps it in the matmul, or fuses it with wha
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch._inductor.pattern_matcher import KeywordArg, Match, PatternExpr
@@ -24,19 +25,25 @@ def bias_grad() -> Iterator[PatternExpr]:
     yield from reductions(aten.sum.dim_IntList, KeywordArg("x"))
 
 
-def _saving(shape: Shape) -> float:
+def _saving(kept_stride: int, shape: Shape) -> float:
     """In floors, measured on an H100 and on x86 cores."""
-    if shape.device == "cpu":
-        return 1.5 if shape.n >= 256 else 0.0
-    if shape.stride == 1 or shape.inner % 16 == 0:
+    half = shape.dtype in HALVES
+    if shape.device == "cuda":
+        if shape.stride == 1 or shape.inner % 16 == 0:
+            return 0.0
+        # Inductor loads such rows one element at a time.
+        return 1.0 if shape.inner < 64 else 0.15 * (half and shape.inner % 2)
+    if shape.n < 256:
         return 0.0
-    # Inductor loads such rows one element at a time.
-    return 1.0 if shape.inner < 64 else 0.15 * (shape.dtype in HALVES and shape.inner % 2)
+    if shape.stride == 1:  # channels before pixels
+        return 1.5 if 16 < kept_stride <= 128 and not half else 0.0
+    # Inductor walks down each column, which is slow once those outgrow the cache.
+    return 1.5 if shape.stride < 16 or shape.bytes >= (16 if half else 8) << 20 else 0.0
 
 
 def _propose(match: Match) -> Proposal | None:
     x, result = match.kwargs["x"], match.output_node()
-    if not nodes.has_kernel(x):
+    if not nodes.has_kernel(x) or 0 in map(nodes.hint, value(x).shape):
         return None
     dims, rank = nodes.axes(match.kwargs["dims"], x), value(x).dim()
     kept = [axis for axis in range(rank) if axis not in dims]
@@ -64,9 +71,8 @@ def _propose(match: Match) -> Proposal | None:
         shape = [1 if axis in dims else -1 for axis in range(rank) if keepdim or axis in kept]
         return call(aten.view.default, total, shape)
 
-    if any(nodes.hint(size) == 0 for size in value(x).shape):
-        return None
-    objection = profit.objection([x], dims, result, _saving, match.nodes)
+    saving = partial(_saving, nodes.hint(value(x).stride(kept[0])) or 0)
+    objection = profit.objection([x], dims, result, saving, match.nodes)
     return Proposal(value(x), lambda: nodes.replace(result, build), objection)
 
 

@@ -39,7 +39,9 @@ def test_a_classifier_learns_the_same_curve(device):
     fastops.enable(force=True)
     (stock, stock_kernels), (ours, our_kernels) = _train(device, False), _train(device, True)
     assert stock_kernels == []
-    assert our_kernels == ["fastops::_log_softmax", "fastops::_log_softmax_backward"]
+    assert our_kernels == [
+        f"fastops::_{name}" for name in ("bias_grad", "log_softmax", "log_softmax_backward")
+    ]
     assert stock[-1] < stock[0] / 5
     assert ours == pytest.approx(stock, abs=1e-4)
 

@@ -34,6 +34,9 @@ def wall_times(arms: Mapping[str, Calls], wait: bool = False) -> dict[str, float
         return (time.perf_counter() - start) * 1e6
 
     def turn(call: Callable[[], Any]) -> Callable[[], list[float]]:
+        # Calls this long neither find a cache warm nor need many samples.
+        if min(timed(call), timed(call)) > 3 * _SECONDS_PER_TURN * 1e6:
+            return lambda: [timed(call)]
         # The allocator needs some calls to settle on memory that is already mapped.
         settled = min(timed(call) for _ in range(10))
         count = min(max(3, math.ceil(_SECONDS_PER_TURN * 1e6 / settled)), 1000)

@@ -38,11 +38,10 @@ def _highest(tiles):
 
 
 @triton.jit
-def _total(tiles, options, CANCELS: tl.constexpr):
-    """Terms of either sign may cancel, so threads add their shares of those in float64."""
+def _total(tiles, options, IN_FLOAT64: tl.constexpr):
     MANY: tl.constexpr = tiles[0].shape[0] > 1
     shares = _pairwise_sum(tiles, 0, len(tiles))
-    if CANCELS and options.PRECISE:
+    if IN_FLOAT64 and options.PRECISE:
         shares = shares.to(tl.float64)
     return tl.sum(shares, 1 if MANY else None, keep_dims=MANY).to(options.scale.dtype)
 
@@ -72,6 +71,7 @@ def _summarise(tiles, options, HEIGHT: tl.constexpr, TERM: tl.constexpr):
         if HEIGHT is None and options.PRECISE and IS_SHORT:
             term = term.to(tl.float64)
         terms += (term,)
+    # The terms of a plain sum may cancel, which magnifies the errors of adding them.
     return peak, _total(terms, options, HEIGHT is None)
 
 
@@ -82,7 +82,7 @@ def _collapse(peaks, totals, options, RESCALE: tl.constexpr):
     if RESCALE is not None:
         peak = _highest((peaks,))
         totals *= RESCALE(peaks, peak, options)
-    return peak, _total((totals,), options, RESCALE is None)
+    return peak, _total((totals,), options, True)
 
 
 @triton.jit

@@ -160,10 +160,15 @@ def _reduced_columns(layout: Layout, work: Work) -> Tiling:
         return Tiling(16, block, 16, held=cdiv(n, block))
 
     # A tile is a cache line wide, or several where the rows do not start on one.
-    is_ragged = layout.inner * work.itemsize % 128 != 0 and layout.inner >= 512 * processors
-    lanes = min((512 if is_ragged else 128) // work.itemsize, next_power_of_2(layout.inner))
+    is_ragged = layout.inner * work.itemsize % 128 != 0 and layout.inner >= 256 * processors
+    lanes = min(128 // work.itemsize, next_power_of_2(layout.inner))
+    if is_ragged:
+        lanes *= 8 if work.itemsize == 2 else 4
     block = (16384 // work.itemsize if work.vector > 1 else 4096 // work.registers) // lanes
     groups = cdiv(layout.lanes, lanes)
+    if is_ragged:
+        parts = max(2 * processors // groups, cdiv(n, 2**14))
+        return Tiling(lanes, block, 8, held=0, parts=parts if loads_wide else 8 * parts)
     if work.itemsize == 2 and 0.9 * processors <= groups <= processors and n <= 2**18:
         return Tiling(lanes, 4 * block, 16, held=0)
 

@@ -25,7 +25,9 @@ def test_any_width(backend, dtype, width):
     assert_accurate(fastops.bias_grad(x), exact, x.double().norm(dim=0), x.sum(0))
 
 
-@pytest.mark.parametrize("shape", [(1025, 64), (1040, 67), (1026, 70), (1100, 512)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1025, 64), (1040, 67), (1026, 70), (1100, 512), (1028, 1030)], ids=str
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=dtype_id)
 def test_tall_sums(backend, dtype, shape):
     x = torch.randn(shape, dtype=dtype, device=backend.device)
