@@ -32,7 +32,7 @@ def _saving(kept_stride: int, shape: Shape) -> float:
         if shape.stride == 1 or shape.inner % 16 == 0:
             return 0.0
         # Inductor loads such rows one element at a time.
-        return 1.0 if shape.inner < 64 else 0.15 * (half and shape.inner % 2)
+        return 1.0 if shape.inner < 16 else 0.15 * (half and shape.inner % 2)
     if shape.n < 256:
         return 0.0
     if shape.stride == 1:  # channels before pixels

@@ -26,7 +26,7 @@ def forward(p: float, shape: Shape) -> float:
         if shape.n <= 8:
             return 2.0
         # Inductor adds one long row into a single vector.
-        return 2.0 if shape.n >= 65536 else 0.0
+        return 2.0 if is_quick and shape.n >= 65536 else 0.0
     # Inductor walks down each column, which is slow once those outgrow the cache.
     is_tall = shape.n >= 256 and shape.bytes >= 8 << 20
     return 4.0 if is_quick and (is_tall or _has_thin_columns(shape)) else 0.0

@@ -74,7 +74,7 @@ _MODELS: dict[str, tuple[Callable[..., Tensor], list[tuple[int, int]]]] = {
     "linear+gelu_x10": (_gelu_linears, [(768, 768)] * 10),
     "bert_layer": (_bert_layer, [(768, 768)] * 4 + [(3072, 768), (768, 3072)]),
     "vocabulary_head": (_linears, [(50257, 768)]),
-    "narrow_linear": (_linears, [(40, 64)]),
+    "narrow_linear": (_linears, [(10, 64)]),
 }
 
 

@@ -88,7 +88,7 @@ def test_a_linear_layer_under_default_settings_on_the_cpu():
 @needs_gpu
 @pytest.mark.parametrize(
     ("rows", "outputs", "kernels"),
-    [(3584, 768, []), (2**20, 40, ["_bias_grad"]), (4096, 50257, ["_bias_grad"])],
+    [(3584, 768, []), (2**20, 40, []), (4096, 50257, ["_bias_grad"])],
 )
 def test_a_linear_layer_under_default_settings_on_the_gpu(rows, outputs, kernels):
     assert linear_kernels(rows, outputs, torch.bfloat16, "cuda") == kernels
