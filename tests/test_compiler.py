@@ -14,6 +14,7 @@ import fastops
 import inductor_patterns
 from fastops import _passes
 from fastops._bench.arms import kernels_run
+from inductor_patterns import RULES
 
 from .helpers import run_python
 
@@ -77,7 +78,10 @@ def test_each_way_in(setup, settings):
 
 @pytest.mark.parametrize(
     ("disabled", "enabled"),
-    [("all", ()), (" softmax, logsumexp", ("log_of_softmax", "log_softmax"))],
+    [
+        ("all", ()),
+        (" softmax, logsumexp", tuple(r for r in RULES if r not in ("softmax", "logsumexp"))),
+    ],
 )
 def test_disabling_from_the_environment(disabled, enabled):
     program = "from fastops import _switches; print(_switches.settings().enabled)"

@@ -102,9 +102,9 @@ def _bias_add_arguments(draw, dim):
 
 
 def _bias_grad_arguments(draw, dim):
-    """The next axis is the one to keep, so that `dim` is summed as in the other ops."""
+    """Keeps an end axis other than `dim`, so that `dim` is summed as in the other ops."""
     grad = draw()
-    return grad, 0 if dim + 1 == grad.dim() else dim + 1
+    return grad, 0 if dim in (-1, grad.dim() - 1) else -1
 
 
 def _stock_bias_add(x, bias, dim):

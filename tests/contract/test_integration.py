@@ -1,5 +1,6 @@
 """Each op among torch's other machinery."""
 
+import contextlib
 import io
 
 import pytest
@@ -120,6 +121,9 @@ def test_compiled_forward_mode_is_right_or_raises(op):
     try:
         actual = torch.compile(tangent, backend="aot_eager")(op.raw)
     except torch._dynamo.exc.TorchDynamoException:
+        # A failed compile leaves torch inside the dual level, where later tests would find it.
+        with contextlib.suppress(RuntimeError):
+            torch._C._exit_dual_level(level=0)
         return
     torch.testing.assert_close(actual, tangent(op.stock))
 
