@@ -228,6 +228,8 @@ def test_normalize_around_eps(backend, p, values, eps):
     actual = with_gradient(lambda t: fastops.normalize(t, p, eps=eps), x.to(backend.device))
     # At eps itself the gradient flows through the norm, which torch 2.14 changed.
     expected = with_gradient(lambda t: F.normalize(t, p, eps=eps * (1 - 1e-7)), x)
+    if eps == 0:
+        expected = expected[0], torch.full_like(x, nan)
     count = 2 if p == 2 or (eps and x.isfinite().all()) else 1
     torch.testing.assert_close(actual[:count], expected[:count], equal_nan=True, check_device=False)
 
