@@ -21,6 +21,11 @@ def reduced_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> l
     return [1 if d in dims else size for d, size in enumerate(shape) if keepdim or d not in dims]
 
 
+def empty_after_step(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    """What a `Step` returns, for fake kernels."""
+    return x.new_empty(reduced_shape(x.shape, [dim], True), dtype=dtype)
+
+
 def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     """The axes by falling stride. One that does not move through memory keeps its place."""
     moving = [axis for axis, size in enumerate(shape) if size != 1 and strides[axis] != 0]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .arguments import FLOATS, math_dtype, wrap_dim
-from .axes import empty_in_layout, in_layout, reduce_axes, reduced_shape
+from .axes import empty_after_step, empty_in_layout, in_layout, reduce_axes
 from .registry import Operator, define_kernel
 
 _FAMILY = "bias"
@@ -28,7 +28,7 @@ class _BiasGrad(Operator):
         self._kernel = define_kernel(
             _FAMILY,
             "_bias_grad(Tensor grad, int along, ScalarType dtype) -> Tensor",
-            lambda x, along, dtype: x.new_empty(reduced_shape(x.shape, [along], True), dtype=dtype),
+            empty_after_step,
         )
 
     def has_kernel(self, *args: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .arguments import HALVES, as_dims, check_float, check_number, math_dtype, wrap_dim, wrap_dims
-from .axes import empty_in_layout, in_layout, reduce_axes, reduced_shape
+from .axes import empty_after_step, empty_in_layout, in_layout, reduce_axes, reduced_shape
 from .registry import Operator, define_kernel
 
 _FAMILY = "norm"
@@ -24,7 +24,7 @@ def _like_x(x: Tensor, *args: Any) -> Tensor:
 _norm_kernel = define_kernel(
     _FAMILY,
     "_p_norm(Tensor x, float p, int dim, ScalarType dtype) -> Tensor",
-    lambda x, p, dim, dtype: x.new_empty(reduced_shape(x.shape, [dim], True), dtype=dtype),
+    lambda x, p, dim, dtype: empty_after_step(x, dim, dtype),
 )
 # Elementwise. It gives every tie under an infinite p the whole of `grad`.
 _slope_kernel = define_kernel(

@@ -17,7 +17,7 @@ from .arguments import (
     wrap_dim,
     wrap_dims,
 )
-from .axes import reduce_axes, reduced_shape
+from .axes import empty_after_step, reduce_axes, reduced_shape
 from .registry import Operator, define_kernel
 
 _FAMILY = "softmax"
@@ -179,7 +179,7 @@ class _LogSumExp(Operator):
         self._kernel = define_kernel(
             _FAMILY,
             "_logsumexp(Tensor x, int dim, ScalarType dtype) -> Tensor",
-            lambda x, dim, dtype: x.new_empty(reduced_shape(x.shape, [dim], True), dtype=dtype),
+            empty_after_step,
         )
 
     def check(self, x: Tensor, dims: list[int], keepdim: bool = False) -> tuple[Any, ...]:
