@@ -1,6 +1,8 @@
 // The inner loops for lanes that lie across memory: a vector holds one element of several lanes.
 #pragma once
 
+#include <torch/csrc/stable/ops.h>
+
 #include <algorithm>
 #include <functional>
 
@@ -31,7 +33,12 @@ class Columns {
   // As wide as the hardware prefetcher likes, while a stretch that is read twice still fits in L2.
   int64_t lanes_per_group() const {
     const int64_t fitting = 256 * 1024 / sizeof(T) / std::clamp<int64_t>(layout_.n, 1, kStretch);
-    const int64_t widest = kReadsOnce ? kMaxLanes : std::min(fitting / 32 * 32, kMaxLanes);
+    int64_t widest = kReadsOnce ? kMaxLanes : std::min(fitting / 32 * 32, kMaxLanes);
+    const int64_t threads = torch::stable::get_num_threads();
+    const int64_t pieces = ceil_div(layout_.inner, widest) * ceil_div(layout_.n, kStretch);
+    if (joined_ == 1 && layout_.outer * pieces < threads) {
+      widest = std::clamp<int64_t>(ceil_div(layout_.outer * layout_.inner, threads), 64, widest);
+    }
     // Groups of equal width, so that threads get equal shares.
     return ceil_div(layout_.inner, 32 * ceil_div(layout_.inner, widest)) * 32;
   }

@@ -29,6 +29,15 @@ def axes(dims: Iterable[int] | None, node: Node) -> list[int]:
     return sorted({dim % rank for dim in dims}) if dims and rank else list(range(rank))
 
 
+def lines_up(lanes: Any, x: Node, dims: list[int]) -> bool:
+    """Whether `lanes` broadcasts one value over each lane of `x`."""
+    if not isinstance(lanes, Node) or not isinstance(lanes.meta.get("val"), Tensor):
+        return False
+    kept = [1 if d in dims else size for d, size in enumerate(value(x).shape)]
+    is_scalar = value(lanes).dim() == 0 and len(dims) == len(kept)
+    return value(lanes).device == value(x).device and (is_scalar or has_shape(lanes, kept))
+
+
 def has_kernel(node: Any) -> bool:
     """Whether `node` is a tensor that our kernels compute in, with an axis to work along."""
     tensor = node.meta.get("val") if isinstance(node, Node) else None

@@ -118,16 +118,7 @@ def _forward_of(norm: Any, x: Node) -> tuple[float, list[int]] | None:
         operand, p, dims = found.x, found.p, found.dims
     else:
         return None
-    return (p, dims) if operand is x and _lines_up(norm, x, dims) else None
-
-
-def _lines_up(lanes: Any, x: Node, dims: list[int]) -> bool:
-    """Whether `lanes` broadcasts one value over each lane of `x`."""
-    if not isinstance(lanes, Node) or not isinstance(lanes.meta.get("val"), torch.Tensor):
-        return False
-    kept = [1 if d in dims else size for d, size in enumerate(value(x).shape)]
-    is_scalar = value(lanes).dim() == 0 and len(dims) == len(kept)
-    return value(lanes).device == value(x).device and (is_scalar or nodes.has_shape(lanes, kept))
+    return (p, dims) if operand is x and nodes.lines_up(norm, x, dims) else None
 
 
 def _is_gradient(match: Match, p: float, dims: list[int]) -> bool:
@@ -151,7 +142,7 @@ def _propose_backward(match: Match) -> Proposal | None:
     p, dims = forward
     root = match.output_node()
     result = root if value(root).dtype == value(x).dtype else nodes.after_narrowing(root)
-    is_alike = _lines_up(grad, x, dims) and value(grad).dtype == value(norm).dtype
+    is_alike = nodes.lines_up(grad, x, dims) and value(grad).dtype == value(norm).dtype
     if not is_alike or value(result).dtype != value(x).dtype:
         return None
 
@@ -174,7 +165,7 @@ def _propose_normalize(match: Match) -> Proposal | None:
     if norm is None or norm.x is not x or len(norm.dims) != 1:
         return None
     is_alike = value(result).dtype == value(x).dtype and nodes.has_shape(result, value(x).shape)
-    if not is_alike or not _lines_up(norm.result, x, norm.dims):
+    if not is_alike or not nodes.lines_up(norm.result, x, norm.dims):
         return None
     if any(
         len(node.users) > 1 for node in (norm.result, *norm.matched, *result.all_input_nodes[1:])

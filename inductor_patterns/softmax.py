@@ -147,8 +147,7 @@ def _propose_logsumexp_backward(match: Match) -> Proposal | None:
     source, dims = forward.args[:2]
     dims = [dims] if isinstance(dims, int) else dims
     # Only with the reduced axes back in their places does `output` line up with `x`.
-    kept = [1 if d in dims else size for d, size in enumerate(value(source).shape)]
-    lined_up = nodes.has_shape(output, kept) and _alike(output, grad)
+    lined_up = nodes.lines_up(output, source, dims) and _alike(output, grad)
     if source is not x or not lined_up or value(x).dtype != value(output).dtype:
         return None
     result = match.output_node()

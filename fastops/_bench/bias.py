@@ -74,6 +74,7 @@ _MODELS: dict[str, tuple[Callable[..., Tensor], list[tuple[int, int]]]] = {
     "linear+gelu_x10": (_gelu_linears, [(768, 768)] * 10),
     "bert_layer": (_bert_layer, [(768, 768)] * 4 + [(3072, 768), (768, 3072)]),
     "vocabulary_head": (_linears, [(50257, 768)]),
+    "thin_head": (_linears, [(50257, 16)]),
     "narrow_linear": (_linears, [(10, 64)]),
 }
 
@@ -115,6 +116,7 @@ _STEPS = {
     "cuda": [
         *((title, 3584, dtype) for title in _LAYER_STACKS for dtype in (f16, f32)),
         ("vocabulary_head", 8192, bf16),
+        ("thin_head", 8192, bf16),
         ("narrow_linear", 1048576, bf16),
     ],
 }

@@ -50,17 +50,21 @@ def _finish_normalize_backward(x, grad, norm, peak, total, options):
     return divide(across, tl.where(norm < eps, eps, norm), options.PRECISE)
 
 
+# Plans are kept by the identity of the `Reduction`, which orders of one kind so share.
+_reduction = functools.cache(Reduction)
+
+
 @functools.lru_cache
 def _sum_of_powers(finish: Any, p: float, reduces: bool = False) -> Reduction:
     height, rescale = (None, None) if p == 0 else (powers.height, powers.rescale)
-    pad = math.inf if p < 0 else 0.0
-    return Reduction(powers.term, finish, height, rescale, pad, powers.order_of(p), reduces=reduces)
+    pad, order = math.inf if p < 0 else 0.0, powers.order_of(p)
+    return _reduction(powers.term, finish, height, rescale, pad, order, reduces=reduces)
 
 
 @functools.lru_cache
 def _normalize_backward(p: float) -> Reduction:
     functions = _dot_term, _finish_normalize_backward, powers.binade, _dot_rescale
-    return Reduction(*functions, order=powers.order_of(p), inputs=2)
+    return _reduction(*functions, order=powers.order_of(p), inputs=2)
 
 
 def p_norm(x: Tensor, p: float, dim: int, dtype: dtype) -> Tensor:

@@ -23,6 +23,8 @@ def _along(vector: Tensor, dim: int, rank: int) -> Tensor:
 
 
 class _BiasGrad(Operator):
+    widens_under_autocast = True
+
     def __init__(self) -> None:
         super().__init__("bias_grad(Tensor grad, int dim=-1) -> Tensor")
         self._kernel = define_kernel(
@@ -52,9 +54,6 @@ class _BiasGrad(Operator):
     def batched(self, grad: Tensor, dim: int = -1) -> Tensor:
         dim = _check_axis(self.name, "grad", grad.dim() - 1, dim) + 1
         return self.op(grad.movedim(dim, 1).flatten(0, 1), 0).view(grad.size(0), grad.size(dim))
-
-    def autocast(self, grad: Tensor, *options: Any) -> tuple[Any, ...]:
-        return grad.to(math_dtype(grad.dtype)), *options
 
     def save(self, ctx: Any, result: Tensor, *args: Any) -> None:
         grad, ctx.dim = args

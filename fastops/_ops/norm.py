@@ -242,6 +242,8 @@ class _NormalizeBackward(_Gradient):
 
 
 class _Normalize(Operator):
+    widens_under_autocast = True
+
     def __init__(self) -> None:
         super().__init__("normalize(Tensor x, float p=2.0, int dim=1, float eps=1e-12) -> Tensor")
         self._backward = _NormalizeBackward().op
@@ -270,9 +272,6 @@ class _Normalize(Operator):
     def batched(self, x: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
         dim = wrap_dim(self.name, dim, x.dim() - 1) + 1
         return self.op(x.unsqueeze(-1), p, dim, eps).squeeze(-1)
-
-    def autocast(self, x: Tensor, *options: Any) -> tuple[Any, ...]:
-        return x.to(math_dtype(x.dtype)), *options
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         return (self._backward(*ctx.saved_tensors, grad, *ctx.options),)

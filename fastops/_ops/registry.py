@@ -15,6 +15,8 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import forward_ad
 
+from .arguments import math_dtype
+
 _LIBRARY = torch.library.Library("fastops", "DEF")
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -110,6 +112,8 @@ class Operator:
     batched: Callable[..., Tensor]
     """The vmap rule. Takes unchecked arguments, every tensor with the batch as its first axis."""
 
+    widens_under_autocast = False
+
     def has_kernel(self, *args: Any) -> bool:
         """If not, `reference` runs. Takes unchecked arguments."""
         return not args[0].is_complex()
@@ -119,7 +123,8 @@ class Operator:
 
     def autocast(self, *args: Any) -> tuple[Any, ...]:
         """The arguments under CUDA autocast. Takes them unchecked."""
-        return args
+        x, *options = args
+        return (x.to(math_dtype(x.dtype)), *options) if self.widens_under_autocast else args
 
     def save(self, ctx: Any, result: Tensor, *args: Any) -> None:
         ctx.save_for_backward(*(a for a in args if isinstance(a, Tensor)))

@@ -173,6 +173,8 @@ class _LogSumExpBackward(Operator):
 
 
 class _LogSumExp(Operator):
+    widens_under_autocast = True
+
     def __init__(self) -> None:
         super().__init__("logsumexp(Tensor x, int[1] dim, bool keepdim=False) -> Tensor")
         self._backward = _LogSumExpBackward().op
@@ -213,9 +215,6 @@ class _LogSumExp(Operator):
     def batched(self, x: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
         dims = [dim + 1 for dim in self._check_dims(dims, keepdim, x.dim() - 1)]
         return self.op(x.unsqueeze(-1), dims, True).view(reduced_shape(x.shape, dims, keepdim))
-
-    def autocast(self, x: Tensor, *options: Any) -> tuple[Any, ...]:
-        return x.to(math_dtype(x.dtype)), *options
 
     def save(self, ctx: Any, result: Tensor, *args: Any) -> None:
         x, ctx.dims, _ = args
