@@ -2,6 +2,8 @@
 
 from . import _compiler, _cpu  # noqa: F401
 from ._ops.bias import bias_add, bias_grad
+from ._ops.gather_scatter import gather_scatter
+from ._ops.index import embedding_backward, index_select, index_select_backward
 from ._ops.norm import normalize, p_norm
 from ._ops.softmax import log_softmax, logsumexp, softmax
 from ._switches import disable, enable
@@ -10,7 +12,11 @@ __all__ = [
     "bias_add",
     "bias_grad",
     "disable",
+    "embedding_backward",
     "enable",
+    "gather_scatter",
+    "index_select",
+    "index_select_backward",
     "log_softmax",
     "logsumexp",
     "normalize",

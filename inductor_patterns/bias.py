@@ -54,12 +54,14 @@ def _propose(match: Match) -> Proposal | None:
         return None
     x, narrow = nodes.before_widening(x), nodes.after_narrowing(result)
     result = narrow if value(narrow).dtype == value(x).dtype else result
-    keepdim, dtype = value(result).dim() == rank, value(result).dtype
+    keepdim = value(result).dim() == rank
+    dtype = torch.float32 if profit.is_read_unrounded(result) else value(result).dtype
     is_one_run = kept[-1] == rank - 1 and nodes.is_contiguous(x)
-    if dtype != value(x).dtype and len(dims) > 1 and not is_one_run:
-        return None
 
     def build(call: Callable[..., Node]) -> Node:
+        return nodes.cast(add_up(call), value(result).dtype, call)
+
+    def add_up(call: Callable[..., Node]) -> Node:
         if len(dims) == 1 and (is_one_run or dtype != value(x).dtype or len(kept) > 1):
             total = call(fastops._bias_grad.default, x, 0, dtype)
             return total if keepdim else call(aten.squeeze.dims, total, [0])
@@ -67,7 +69,7 @@ def _propose(match: Match) -> Proposal | None:
             rows = call(aten.reshape.default, x, [-1, nodes.size(x, kept[0], call)])
             total = call(fastops._bias_grad.default, rows, 0, dtype)
         else:
-            total = call(fastops.bias_grad.default, x, kept[0])
+            total = call(fastops._bias_grad_as.default, x, kept[0], dtype)
         shape = [1 if axis in dims else -1 for axis in range(rank) if keepdim or axis in kept]
         return call(aten.view.default, total, shape)
 

@@ -19,8 +19,12 @@ def value(node: Node) -> Tensor:
     return node.meta["val"]
 
 
+def are_equal(sizes: Iterable[int | torch.SymInt], others: Iterable[int | torch.SymInt]) -> bool:
+    return statically_known_true(sym_eq(tuple(sizes), tuple(others)))
+
+
 def has_shape(node: Node, shape: Iterable[int | torch.SymInt]) -> bool:
-    return statically_known_true(sym_eq(tuple(value(node).shape), tuple(shape)))
+    return are_equal(value(node).shape, shape)
 
 
 def axes(dims: Iterable[int] | None, node: Node) -> list[int]:
@@ -87,12 +91,12 @@ def check_sealed(matched: Iterable[Node], result: Node, also_replaced: Iterable[
             raise Invalid(f"its intermediate result {node.name} is used elsewhere")
 
 
-def _erase_if_dead(node: Node) -> None:
+def erase_if_dead(node: Node) -> None:
     if not node.users and not node._erased and not node.is_impure():
         inputs = node.all_input_nodes
         node.graph.erase_node(node)
         for source in inputs:
-            _erase_if_dead(source)
+            erase_if_dead(source)
 
 
 def hint(size: int | torch.SymInt) -> int | None:
@@ -116,7 +120,16 @@ def is_contiguous(node: Node) -> bool:
 def size(node: Node, axis: int, call: Callable[..., Node]) -> int | Node:
     """An argument for `call` that holds a size, dynamic or not."""
     known = value(node).size(axis)
-    return known if isinstance(known, int) else call(torch.ops.aten.sym_size.int, node, axis)
+    if isinstance(known, int):
+        return known
+    if node.target is torch.ops.aten.full.default:  # which need not stay alive for its size
+        sizes: Any = node.args[0]
+        return sizes[axis]
+    return call(torch.ops.aten.sym_size.int, node, axis)
+
+
+def cast(node: Node, dtype: torch.dtype, call: Callable[..., Node]) -> Node:
+    return node if value(node).dtype == dtype else call(CAST, node, dtype)
 
 
 def _steps(node: Node) -> list[int | None]:
@@ -149,5 +162,5 @@ def replace(old: Node, build: Callable[[Callable[..., Node]], Node]) -> Node:
         dense = call(clone, call(permute, new, order), memory_format=torch.contiguous_format)
         new = call(permute, dense, back)
     old.replace_all_uses_with(new)
-    _erase_if_dead(old)
+    erase_if_dead(old)
     return new

@@ -53,6 +53,8 @@ def _as_norm(match: Match) -> _Norm | None:
     if p is None or not nodes.has_kernel(x) or value(root).dtype != value(x).dtype:
         return None
     dims = nodes.axes(match.kwargs.get("dims"), x)
+    if any(nodes.hint(value(x).size(dim)) == 0 for dim in dims):
+        return None
     x, narrow = nodes.before_widening(x), nodes.after_narrowing(root)
     return _Norm(x, p, dims, narrow if value(narrow).dtype == value(x).dtype else root, match.nodes)
 
@@ -63,6 +65,7 @@ def _propose_forward(match: Match) -> Proposal | None:
         return None
     x, p, dims, result, matched = norm
     root = match.output_node()
+    result = root if profit.is_read_unrounded(result) else result
     # The gradient of a hand-written `total.pow(1 / p)` reads the total. The norm will do as well.
     derivatives = [
         user
@@ -106,15 +109,20 @@ def _find_norm(result: Any) -> _Norm | None:
     return None
 
 
+def _before(node: Any, targets: tuple[Any, ...]) -> Any:
+    while isinstance(node, Node) and node.target in targets:
+        node = node.args[0]
+    return node
+
+
 def _forward_of(norm: Any, x: Node) -> tuple[float, list[int]] | None:
     """The order and axes, if `norm` is a norm of `x`, ours or Inductor's, and lines up with it."""
-    source: Any = norm
-    while isinstance(source, Node) and source.target in (aten.unsqueeze.default, aten.squeeze.dims):
-        source = source.args[0]
-    if getattr(source, "target", None) in (fastops.p_norm.default, fastops._p_norm.default):
-        operand, p, dim = source.args[:3]
+    reshapes = aten.unsqueeze.default, aten.squeeze.dims
+    ours = _before(norm, (*reshapes, nodes.CAST))
+    if getattr(ours, "target", None) in (fastops.p_norm.default, fastops._p_norm.default):
+        operand, p, dim = ours.args[:3]
         dims = nodes.axes([dim] if isinstance(dim, int) else dim, operand)
-    elif found := _find_norm(source):
+    elif found := _find_norm(_before(norm, reshapes)):
         operand, p, dims = found.x, found.p, found.dims
     else:
         return None
@@ -136,6 +144,7 @@ def _is_gradient(match: Match, p: float, dims: list[int]) -> bool:
 
 def _propose_backward(match: Match) -> Proposal | None:
     x, grad, norm = (match.kwargs[name] for name in ("x", "grad", "norm"))
+    x = nodes.before_widening(x)
     forward = _forward_of(norm, x)
     if forward is None or not _is_gradient(match, *forward):
         return None
@@ -143,7 +152,8 @@ def _propose_backward(match: Match) -> Proposal | None:
     root = match.output_node()
     result = root if value(root).dtype == value(x).dtype else nodes.after_narrowing(root)
     is_alike = nodes.lines_up(grad, x, dims) and value(grad).dtype == value(norm).dtype
-    if not is_alike or value(result).dtype != value(x).dtype:
+    is_exact = value(norm).dtype in (value(x).dtype, value(root).dtype)
+    if not is_alike or not is_exact or value(result).dtype != value(x).dtype:
         return None
 
     def build(call: Callable[..., Node]) -> Node:

@@ -13,7 +13,7 @@ from torch._inductor.lowering import fallbacks
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from .nodes import CAST, hint, value
+from .nodes import CAST, HALVES, hint, value
 
 aten = torch.ops.aten
 
@@ -28,7 +28,7 @@ class _Machine(NamedTuple):
     least_gain_us: float  # covers the host's cost of one more call
 
 
-_MACHINES = {"cuda": _Machine(3e6, 10), "cpu": _Machine(4e4, 40)}
+MACHINES = {"cuda": _Machine(3e6, 10), "cpu": _Machine(4e4, 40)}
 
 
 class Shape(NamedTuple):
@@ -80,13 +80,18 @@ def _is_stored(node: Node) -> bool:
     return any(map(_is_opaque, _readers(node)))
 
 
+def is_read_unrounded(node: Node) -> bool:
+    """Whether Inductor may hand the 16-bit `node` to a fused op in float32, before it overflows."""
+    return value(node).dtype in HALVES and not all(map(_is_opaque, _readers(node)))
+
+
 def _base(node: Node) -> Node:
     while _is_view(node):
         node = node.all_input_nodes[0]
     return node
 
 
-def _is_in_memory(node: Node) -> bool:
+def is_in_memory(node: Node) -> bool:
     node = _base(node)
     # A convolution's result is in memory, but in a layout that Inductor has yet to choose.
     return node.target is not aten.convolution.default and (_is_opaque(node) or _is_stored(node))
@@ -139,7 +144,7 @@ def objection(
     outer = math.prod(sizes) // max(n * inner, 1)
     stride = min((hint(x.stride(dim)) or 0 for dim in dims if sizes[dim] > 1), default=1)
     spare = _base(inputs[0]).op == "call_function"
-    machine = _MACHINES[x.device.type]
+    machine = MACHINES[x.device.type]
     least_gain = machine.least_gain_us * machine.bytes_per_us
 
     floors = saving(Shape(outer, n, inner, stride, x.dtype, x.device.type, spare))
@@ -154,7 +159,7 @@ def objection(
     if x.is_cuda and _has_ragged_rows(result) and any(map(_is_matmul, _readers(result))):
         return "the matmul that follows needs its rows padded"
     # What Inductor would have kept in registers must now be written, and read back.
-    unfused = [node for node in inputs if not _is_in_memory(node)]
+    unfused = [node for node in inputs if not is_in_memory(node)]
     transposes = any(node.target is aten.clone.default for node in unfused)
     if transposes or saved - 2 * sum(map(_bytes, unfused)) < least_gain:
         return "Inductor fuses it with what computes its input"

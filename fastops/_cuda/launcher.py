@@ -57,3 +57,7 @@ class Launch:
             kernel = self._kernel[self._grid](*tensors, *floats, *self._arguments, **self._options)
             if kernel is not None:  # the interpreter compiles nothing
                 self._compiled = _bind(kernel, self._grid)
+
+    def on(self, device: int, *tensors: Tensor | None) -> None:
+        """A call without floats."""
+        self(device, tensors, tuple([None if t is None else t.data_ptr() for t in tensors]), ())

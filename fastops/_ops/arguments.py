@@ -14,6 +14,11 @@ def math_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else dtype
 
 
+def is_surely(claim: bool | torch.SymBool) -> bool:
+    """False for a claim about a size that data decide, while a graph is traced."""
+    return claim if isinstance(claim, bool) else claim.node.guard_or_false("", 0)
+
+
 def check_float(op: str, name: str, dtype: torch.dtype) -> None:
     if dtype not in FLOATS:
         raise NotImplementedError(
@@ -35,6 +40,11 @@ def check_number(op: str, name: str, value: float) -> float:
     if type(value) is not float and (isinstance(value, Tensor) or not hasattr(value, "__float__")):
         raise TypeError(f"fastops.{op}: {name} must be a number, but is {value!r}")
     return value
+
+
+def check_size(op: str, name: str, size: int) -> None:
+    if is_surely(size < 0):
+        raise RuntimeError(f"fastops.{op}: {name} must not be negative, but is {size}")
 
 
 def as_dims(dim: int | Sequence[int]) -> Sequence[int]:

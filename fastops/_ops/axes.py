@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .arguments import math_dtype
+from .arguments import is_surely, math_dtype
 
 # Reduces one axis to size 1, into the given dtype.
 Step = Callable[[Tensor, int, torch.dtype], Tensor]
@@ -28,8 +28,12 @@ def empty_after_step(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
 
 def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     """The axes by falling stride. One that does not move through memory keeps its place."""
-    moving = [axis for axis, size in enumerate(shape) if size != 1 and strides[axis] != 0]
-    by_stride = iter(sorted(moving, key=strides.__getitem__, reverse=True))
+    moving = [a for a, size in enumerate(shape) if not is_surely((size == 1) | (strides[a] == 0))]
+
+    def compare(a: int, b: int) -> int:
+        return is_surely(strides[a] < strides[b]) - is_surely(strides[a] > strides[b])
+
+    by_stride = iter(sorted(moving, key=functools.cmp_to_key(compare)))
     return [next(by_stride) if axis in moving else axis for axis in range(len(shape))]
 
 
@@ -43,7 +47,7 @@ def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
 
 def empty_in_layout(x: Tensor, dtype: torch.dtype) -> Tensor:
     """What `in_layout` returns, for fake kernels."""
-    if x.is_contiguous():
+    if torch._prims_common.is_contiguous_or_false(x):
         return x.new_empty(x.shape, dtype=dtype)
     order = _memory_order(x.shape, x.stride())
     return x.new_empty_strided(x.shape, _dense_strides(x.shape, order), dtype=dtype)

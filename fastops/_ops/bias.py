@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import FLOATS, math_dtype, wrap_dim
+from .arguments import FLOATS, wrap_dim
 from .axes import empty_after_step, empty_in_layout, in_layout, reduce_axes
-from .registry import Operator, define_kernel
+from .registry import Operator, define_composite, define_kernel
 
 _FAMILY = "bias"
 
@@ -32,6 +32,12 @@ class _BiasGrad(Operator):
             "_bias_grad(Tensor grad, int along, ScalarType dtype) -> Tensor",
             empty_after_step,
         )
+        # For compiled graphs, which may want the sum of 16-bit values in float32.
+        define_composite(
+            "_bias_grad_as(Tensor grad, int dim, ScalarType dtype) -> Tensor",
+            self.run,
+            lambda grad, dim, dtype: grad.new_empty(grad.size(dim), dtype=dtype),
+        )
 
     def has_kernel(self, *args: Any) -> bool:
         return args[0].dtype in FLOATS
@@ -43,9 +49,9 @@ class _BiasGrad(Operator):
         grad, dim = args
         return grad.new_empty(grad.size(dim))
 
-    def run(self, grad: Tensor, dim: int) -> Tensor:
+    def run(self, grad: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         others = [axis for axis in range(grad.dim()) if axis != dim]
-        return reduce_axes(grad, others, False, grad.dtype, self._kernel)
+        return reduce_axes(grad, others, False, dtype or grad.dtype, self._kernel)
 
     def reference(self, grad: Tensor, dim: int) -> Tensor:
         # To `sum`, no axes would mean all of them.

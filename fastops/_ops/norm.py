@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import HALVES, as_dims, check_float, check_number, math_dtype, wrap_dim, wrap_dims
+from .arguments import (
+    HALVES,
+    as_dims,
+    check_float,
+    check_number,
+    is_surely,
+    math_dtype,
+    wrap_dim,
+    wrap_dims,
+)
 from .axes import empty_after_step, empty_in_layout, in_layout, reduce_axes, reduced_shape
 from .registry import Operator, define_kernel
 
@@ -42,7 +51,7 @@ def _check_order(op: str, p: float, x: Tensor, dims: list[int]) -> float:
             f"fastops.{op}: p must be 0, infinite, or between {_SMALLEST_P} and {_LARGEST_P} in "
             f"magnitude, but is {p}"
         )
-    if (p < 0 or p == math.inf) and x.dim() and any(x.size(dim) == 0 for dim in dims):
+    if (p < 0 or p == math.inf) and x.dim() and any(is_surely(x.size(dim) == 0) for dim in dims):
         raise RuntimeError(
             f"fastops.{op}: p is {p}, which has no norm over an empty axis, but x has shape "
             f"{list(x.shape)} and dim is {dims}"
@@ -108,10 +117,13 @@ class _PNormBackward(_Gradient):
         def compute(dims: list[int], x: Tensor, grad: Tensor, norm: Tensor) -> Tensor:
             is_one_run = dims[-1] - dims[0] < len(dims) and (len(dims) == 1 or x.is_contiguous())
             # The power would magnify the rounding of a 16-bit norm, which may also have overflowed.
-            if is_one_run and (math.isinf(p) or (norm.dtype in HALVES and p not in (0, 1))):
+            is_rounded = norm.dtype in HALVES and p not in (0, 1) and math.isfinite(p)
+            if is_one_run and (math.isinf(p) or is_rounded):
                 lanes = x.flatten(dims[0], dims[-1])
                 return _afresh_kernel(lanes, grad, p, dims[0]).resize_(x.shape)
-            if math.isinf(p):
+            if is_rounded:
+                grad, norm = grad.float(), _norm(x, p, dims, True, torch.float32)
+            elif math.isinf(p):
                 norm = norm.to(math_dtype(x.dtype))
                 signs = _slope_kernel(x, torch.ones_like(norm), norm, p)
                 grad = grad / _norm(signs, 0.0, dims, True, norm.dtype)
@@ -149,6 +161,8 @@ class _PNorm(Operator):
     ) -> tuple[Any, ...]:
         if not x.is_complex():
             check_float(self.name, "the dtype of input x", x.dtype)
+        if not isinstance(dtype, torch.dtype | None):
+            raise TypeError(f"fastops.p_norm: dtype must be a torch.dtype, but is {dtype!r}")
         if dtype is not None and (
             dtype.is_complex != x.is_complex() or torch.promote_types(x.dtype, dtype) != dtype
         ):
@@ -231,7 +245,7 @@ class _NormalizeBackward(_Gradient):
     def reference(self, x: Tensor, grad: Tensor, p: float, dim: int, eps: float) -> Tensor:
         wide = x.to(math_dtype(x.dtype))
         norm = _reference_norm(wide, p, [dim])
-        divisor = norm.clamp(min=eps)
+        divisor = norm.masked_fill(norm < eps, eps)
         along_result = (grad * (wide / divisor)).sum(dim, keepdim=True).masked_fill(norm < eps, 0)
         return ((grad - along_result * _reference_slope(wide, norm, p, [dim])) / divisor).to(
             x.dtype
@@ -267,7 +281,9 @@ class _Normalize(Operator):
 
     def reference(self, x: Tensor, p: float, dim: int, eps: float) -> Tensor:
         wide = x.to(math_dtype(x.dtype))
-        return (wide / _reference_norm(wide, p, [dim]).clamp(min=eps)).to(x.dtype)
+        norm = _reference_norm(wide, p, [dim])
+        # Not `clamp`, whose gradient at eps differs between versions of torch.
+        return (wide / norm.masked_fill(norm < eps, eps)).to(x.dtype)
 
     def batched(self, x: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
         dim = wrap_dim(self.name, dim, x.dim() - 1) + 1

@@ -22,7 +22,7 @@ _LIBRARY = torch.library.Library("fastops", "DEF")
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 # The Triton implementation of each kernel, by the kernel's name.
-TRITON_KERNELS: dict[str, Callable[..., Tensor]] = {}
+TRITON_KERNELS: dict[str, Callable[..., Any]] = {}
 
 
 def _define(schema: str, *tags: torch.Tag) -> tuple[str, Any]:
@@ -30,7 +30,7 @@ def _define(schema: str, *tags: torch.Tag) -> tuple[str, Any]:
     return name, getattr(torch.ops.fastops, name).default
 
 
-def define_kernel(family: str, schema: str, fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     """Returns the function by which `Operator.run` calls the kernel.
 
     Kernel `_name` is registered for the CPU by `csrc`, and is `_cuda.family.name` on CUDA.
@@ -39,7 +39,7 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Tensor]) -> Call
     name, op = _define(schema, torch.Tag.flexible_layout)
 
     @functools.cache
-    def load() -> Callable[..., Tensor]:
+    def load() -> Callable[..., Any]:
         return getattr(importlib.import_module(f"fastops._cuda.{family}"), name.removeprefix("_"))
 
     TRITON_KERNELS[name] = lambda *args: load()(*args)
@@ -48,13 +48,20 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Tensor]) -> Call
     label = f"fastops::{name}"
 
     # A trip through the dispatcher and back to Python costs as much as a kernel launch.
-    def call(x: Tensor, *args: Any) -> Tensor:
+    def call(x: Tensor, *args: Any) -> Any:
         if x.is_cuda and type(x) in _PLAIN:
             with _RecordFunctionFast(label):
                 return load()(x, *args)
         return op._op(x, *args)
 
     return call
+
+
+def define_composite(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> None:
+    """A private op that calls kernels, for rules to put into graphs."""
+    name, op = _define(schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Every operator, as the contract sees it. A new one joins by an entry in OPS."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,16 +21,21 @@ class Op:
     stock: Callable
     arguments: Callable  # of `draw()`, which gives a random tensor, and the axis
     scale: Callable  # what errors are measured against: of the exact result, arguments and axis
-    axis_at: int = -1  # the position of the axis among the arguments
+    axis_at: int | None = -1  # the position of the axis among the arguments; None mixes axis 0
     keeps_layout: bool = False  # if not, the result is contiguous
     takes_0d: bool = True
+    spell: Callable = lambda *args: args  # adds the arguments that follow from the shapes
+    kernels: tuple[str, ...] | None = None  # unless it is one, named after the op
 
     @property
     def raw(self):
         return getattr(torch.ops.fastops, self.name).default
 
     def __call__(self, *args):
-        return getattr(fastops, self.name, self.raw)(*args)
+        return getattr(fastops, self.name, self.raw)(*self.spell(*args))
+
+    def call_raw(self, *args):
+        return self.raw(*self.spell(*args))
 
     def sample(self, shape, dim, dtype=torch.float32, device="cpu", requires_grad=False):
         args = self.arguments(lambda: 3 * torch.randn(shape, dtype=dtype, device=device), dim)
@@ -121,6 +127,69 @@ def _bias_grad_scale(exact, args, dim):
     return torch.maximum(spread, exact.abs()).nan_to_num(0, 0)
 
 
+def _uneven_index(n, rows, like):
+    """Names some rows several times, and others never."""
+    return torch.arange(n, device=like.device).square() % rows
+
+
+def _spell_index_select(x, dim):
+    n = x.size(dim % x.dim()) if x.dim() else 1
+    return x, dim, _uneven_index(n + n // 2, torch.sym_max(n, 1), x)
+
+
+def _spell_index_select_backward(grad, dim):
+    axis = dim % max(grad.dim(), 1)
+    n = grad.size(axis) if grad.dim() else 1
+    sizes = [n // 2 + 2 if a == axis else size for a, size in enumerate(grad.shape)]
+    return grad, sizes, dim, _uneven_index(n, n // 2 + 2, grad)
+
+
+def _spell_embedding_backward(grad):
+    indices = _uneven_index(math.prod(grad.shape[:-1]), 11, grad)
+    return grad, indices.view(grad.shape[:-1]), 11
+
+
+def _spell_gather_scatter(x):
+    n = x.size(0)
+    src = _uneven_index(3 * n, torch.sym_max(n, 1), x).flip(0)
+    return x, src, _uneven_index(3 * n, n + 2, x), n + 2, (src % 5 - 1.5).to(x.dtype)
+
+
+def _stock_index_select_backward(grad, sizes, dim, index):
+    return grad.new_zeros(sizes).index_add(dim, index, grad)
+
+
+def _stock_embedding_backward(grad, indices, rows):
+    flat = grad.reshape(indices.numel(), grad.size(-1))
+    return _stock_index_select_backward(flat, (rows, flat.size(1)), 0, indices.flatten())
+
+
+def _stock_gather_scatter(x, src, dst, rows, weight):
+    messages = x.index_select(0, src) * weight.view(-1, *[1] * (x.dim() - 1))
+    return _stock_index_select_backward(messages, (rows, *x.shape[1:]), 0, dst)
+
+
+def _index_op(name, spell, stock, has_axis, kernels=("_group", "_segment_sum")):
+    def scale(exact, args, dim):
+        # However small a sum comes out, its partial sums are as large as the norm of its terms.
+        spelled = spell(*args)
+        squares = map_tensors(
+            lambda t: t.double().square() if t.is_floating_point() else t, spelled
+        )
+        return torch.maximum(stock(*squares).sqrt(), exact.abs()).nan_to_num(0, 0)
+
+    return Op(
+        name,
+        lambda *args: stock(*spell(*args)),
+        lambda draw, dim: (draw(), dim) if has_axis else (draw(),),
+        scale,
+        axis_at=1 if has_axis else None,
+        takes_0d=has_axis,
+        spell=spell,
+        kernels=kernels,
+    )
+
+
 OPS = [
     Op("softmax", torch.softmax, lambda draw, dim: (draw(), dim), _result_scale),
     Op("log_softmax", torch.log_softmax, lambda draw, dim: (draw(), dim), _result_scale),
@@ -168,6 +237,19 @@ OPS = [
         takes_0d=False,
     ),
     Op("bias_grad", _stock_bias_grad, _bias_grad_arguments, _bias_grad_scale, takes_0d=False),
+    _index_op("index_select", _spell_index_select, torch.index_select, True, kernels=()),
+    _index_op(
+        "index_select_backward", _spell_index_select_backward, _stock_index_select_backward, True
+    ),
+    _index_op("embedding_backward", _spell_embedding_backward, _stock_embedding_backward, False),
+    _index_op("gather_scatter", _spell_gather_scatter, _stock_gather_scatter, False),
 ]
 
-every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+
+def for_each(ops):
+    return pytest.mark.parametrize("op", ops, ids=lambda op: op.name)
+
+
+every_op = for_each(OPS)
+# The others have their thresholds tested in tests/ops.
+every_op_of_the_cores = for_each([op for op in OPS if op.kernels is None])

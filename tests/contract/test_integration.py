@@ -29,7 +29,9 @@ def _of_tensors(function, args):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_id)
 def test_opcheck(op, device, dtype, layout):
     args = map_inputs(LAYOUTS[layout], op.sample((2, 5, 3, 4), 1, dtype, device))
-    torch.library.opcheck(op.raw, map_tensors(lambda t: t.detach().requires_grad_(), args))
+    torch.library.opcheck(
+        op.raw, op.spell(*map_tensors(lambda t: t.detach().requires_grad_(), args))
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -92,7 +94,7 @@ def test_torch_func(op, device, transform, raw):
     args = op.sample((3, 4), -1, torch.float64, device)
     actual, expected = (
         _TRANSFORMS[transform](_of_tensors(f, args), tuple(tensors(args)))
-        for f in (op.raw if raw else op, op.stock)
+        for f in (op.call_raw if raw else op, op.stock)
     )
     torch.testing.assert_close(actual, expected)
 
@@ -107,7 +109,8 @@ def test_vmap_over_0d_examples(op, device):
 
 def test_vmap_runs_our_kernel(op, device):
     args = op.sample((3, 4), -1, device=device)
-    assert kernels_run(torch.vmap(_of_tensors(op, args), 1), *_batch(tensors(args)))
+    batched = torch.vmap(_of_tensors(op, args), 1)
+    assert kernels_run(batched, *_batch(tensors(args))) == kernels_run(op, *args)
 
 
 def test_compiled_forward_mode_is_right_or_raises(op):
@@ -119,7 +122,7 @@ def test_compiled_forward_mode_is_right_or_raises(op):
             return forward_ad.unpack_dual(function(dual, *args[1:])).tangent
 
     try:
-        actual = torch.compile(tangent, backend="aot_eager")(op.raw)
+        actual = torch.compile(tangent, backend="aot_eager")(op.call_raw)
     except torch._dynamo.exc.TorchDynamoException:
         # A failed compile leaves torch inside the dual level, where later tests would find it.
         with contextlib.suppress(RuntimeError):
@@ -174,7 +177,8 @@ def test_export_names_the_public_op(op, device, strict):
 def test_tracers_see_the_public_op(op):
     args = op.sample((3, 4), 1)
     graph = make_fx(_of_tensors(op, args))(*tensors(args)).graph
-    assert [node.target for node in graph.nodes if node.op == "call_function"] == [op.raw]
+    calls = [node.target for node in graph.nodes if node.op == "call_function"]
+    assert [call for call in calls if call.namespace == "fastops"] == calls[-1:] == [op.raw]
 
 
 def test_meta_tensors(op):
@@ -185,8 +189,8 @@ def test_meta_tensors(op):
 def test_other_devices_get_torchs_ops(op):
     args = op.sample((3, 4), 1)
     other_device = torch._C.DispatchKeySet(torch._C.DispatchKey.XLA)
-    assert not kernels_run(op.raw.redispatch, other_device, *args)
-    torch.testing.assert_close(op.raw.redispatch(other_device, *args), op.stock(*args))
+    assert not kernels_run(op.raw.redispatch, other_device, *op.spell(*args))
+    torch.testing.assert_close(op.raw.redispatch(other_device, *op.spell(*args)), op.stock(*args))
 
 
 def test_inference_mode(op, device):
@@ -197,6 +201,8 @@ def test_inference_mode(op, device):
 
 @pytest.mark.parametrize("dim", [2, -3])
 def test_a_bad_axis_raises_before_any_kernel(op, device, dim):
+    if op.axis_at is None:
+        pytest.skip("takes no axis")
     bad = list(op.sample((3, 4), 1, device=device))
     bad[op.axis_at] = dim
 

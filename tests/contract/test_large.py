@@ -5,7 +5,19 @@ import os
 import pytest
 import torch
 
+import fastops
+
+from ..helpers import assert_same
 from .ops import OPS, map_inputs
+
+
+def _check_rows_by_index(x):
+    rows, last = len(x), x[-2:].normal_()
+    ends = torch.tensor([rows - 2, rows - 1], device=x.device)
+    assert_same(fastops.gather_scatter(x, ends, ends.flip(0), rows)[-2:], last.flip(0))
+    x[:-2] = 0
+    index = torch.arange(rows, device=x.device) // (rows - 1)
+    assert_same(fastops.index_select_backward(x, (2, 1024), 0, index), last)
 
 
 def test_the_last_lanes_of_more_than_2_to_the_31_elements(device):
@@ -18,7 +30,7 @@ def test_the_last_lanes_of_more_than_2_to_the_31_elements(device):
     buffers = torch.empty(2, 2**31 + 2**22, dtype=torch.bfloat16, device=device)
     for shape in [(2**21 + 8, 1024), (2**10 + 2, 16, 2**17)]:
         buffers.zero_()
-        for op in OPS:
+        for op in (op for op in OPS if op.kernels is None):
             last = op.sample((1, *shape[1:]), 1, torch.bfloat16, device)
             free = iter(buffers)
 
@@ -29,3 +41,6 @@ def test_the_last_lanes_of_more_than_2_to_the_31_elements(device):
 
             expected = op.check(last, 1)
             torch.testing.assert_close(op(*map_inputs(embed, last))[-len(expected) :], expected)
+
+        if shape[-1] == 1024:
+            _check_rows_by_index(buffers[0, : 1024 * shape[0]].view(shape))

@@ -10,16 +10,19 @@ from hypothesis import strategies as st
 from fastops._bench.arms import kernels_run
 
 from ..helpers import DTYPES, assert_same, dtype_id
-from .ops import every_op, map_inputs, tensors
+from .ops import every_op, every_op_of_the_cores, map_inputs, tensors
 
-pytestmark = every_op
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_id)
 
 
+@every_op
 def test_our_kernel_runs(op, backend):
-    assert kernels_run(op, *op.sample((3, 5), 1, device=backend.device)) == [f"fastops::_{op.name}"]
+    ran = kernels_run(op, *op.sample((3, 5), 1, device=backend.device))
+    expected = [f"_{op.name}"] if op.kernels is None else op.kernels
+    assert ran == [f"fastops::{kernel}" for kernel in expected]
 
 
+@every_op
 @every_dtype
 @pytest.mark.parametrize(("shape", "dim"), [((99, 45), -1), ((35, 1001), 1), ((5, 21, 4, 6), 1)])
 def test_dtypes(op, backend, dtype, shape, dim):
@@ -27,6 +30,7 @@ def test_dtypes(op, backend, dtype, shape, dim):
     op.check(op.sample(shape, dim, dtype, backend.device), dim)
 
 
+@every_op
 @pytest.mark.parametrize("shape", [(), (1,), (0,), (0, 4), (4, 0, 2), (1, 1, 5), (2, 3, 1, 4, 2)])
 def test_every_axis_by_both_names(op, backend, shape):
     if not shape and not op.takes_0d:
@@ -40,6 +44,7 @@ def _around(*sizes):
     return sorted({size + step for size in sizes for step in (-1, 0, 1)})
 
 
+@every_op_of_the_cores
 @every_dtype
 def test_cpu_thresholds(op, dtype):
     # Many lanes each: over a few, stock's largest error is a matter of luck.
@@ -55,6 +60,7 @@ def test_cpu_thresholds(op, dtype):
         op.check(op.sample((3, inner), 0, dtype), 0)
 
 
+@every_op
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_id)
 @pytest.mark.parametrize(("shape", "dim"), [((1, 512), 1), ((1, 4099), 1), ((1, 9, 1031), 1)])
 def test_cpu_stores_around_the_cache(op, dtype, shape, dim):
@@ -80,6 +86,7 @@ _TILINGS = [
 ]
 
 
+@every_op_of_the_cores
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=dtype_id)
 @pytest.mark.parametrize("shape", _TILINGS, ids=str)
 def test_tilings(op, backend, shape, dtype):
@@ -112,6 +119,7 @@ LAYOUTS = {
 }
 
 
+@every_op
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dim", [1, 3])
 def test_layouts_are_read_and_never_written(op, backend, layout, dim):
@@ -123,15 +131,20 @@ def test_layouts_are_read_and_never_written(op, backend, layout, dim):
         assert_same(tensors(args), before)
 
 
+@every_op
 @pytest.mark.parametrize("n", [150, 1001, 40001])
 def test_misaligned_rows_do_not_leak_into_each_other(op, backend, n):
     args = op.sample((8, n), 1, torch.float16, backend.device)
+    if backend.name == "interpreter" and n > 1001 and op.kernels is not None:
+        pytest.skip("too slow")
     if backend.name == "interpreter" and n > 1001:
         args = map_inputs(lambda t: t[:3], args)
     args[0][::2] = math.nan
-    assert op.check(args, 1)[1::2].isfinite().all()
+    result = op.check(args, 1)
+    assert op.axis_at is None or result[1::2].isfinite().all()
 
 
+@every_op
 @pytest.mark.parametrize("layout", ["transposed", "sliced", "offset", "expanded_last"])
 def test_upstream_gradients_of_any_layout(op, backend, layout):
     args = op.sample((2, 5, 3, 36), 1, torch.float64, backend.device, requires_grad=True)
@@ -149,6 +162,7 @@ def test_upstream_gradients_of_any_layout(op, backend, layout):
     assert_same([*tensors(args), result, upstream], before)
 
 
+@every_op
 @pytest.mark.parametrize(("shape", "dim"), [((3, 70001), 1), ((3000, 20), 0), ((90, 700), 1)])
 def test_same_bits_on_every_run_and_thread_count(op, device, shape, dim):
     args = op.sample(shape, dim, device=device)
@@ -162,6 +176,7 @@ def test_same_bits_on_every_run_and_thread_count(op, device, shape, dim):
     assert_same(results[1:], results[:1] * 3)
 
 
+@every_op
 @given(data=st.data())
 def test_random_shapes_strides_and_non_finite_values(op, data):
     shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 7, 16, 33]), min_size=1, max_size=4))

@@ -1,0 +1,82 @@
+// Groups the positions of an index list by the row that they name: a stable counting sort.
+#include <torch/csrc/stable/library.h>
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+#include <tuple>
+
+#include "indices.h"
+
+namespace fastops {
+namespace {
+
+std::tuple<Tensor, Tensor> group(Tensor index, int64_t rows, bool wraps,
+                                 std::optional<int64_t> skip) {
+  STD_TORCH_CHECK(rows >= 0, "fastops: bad number of rows ", rows);
+  const Indices indices(index, rows, wraps, skip);
+  const int64_t n = indices.size();
+  // Skipped positions go to one more row, at the end.
+  const int64_t buckets = rows + 1;
+  const Tensor starts_tensor = allocate({buckets}, ScalarType::Long);
+  const Tensor order_tensor = allocate({n}, ScalarType::Long);
+  auto* starts = static_cast<int64_t*>(starts_tensor.mutable_data_ptr());
+  auto* order = static_cast<int64_t*>(order_tensor.mutable_data_ptr());
+
+  // Each block of positions has counts of its own, which must not outweigh the positions.
+  const int64_t blocks = std::clamp<int64_t>(n / std::max(kElementsPerThread, buckets), 1,
+                                             torch::stable::get_num_threads());
+  const Tensor counts_tensor = allocate({blocks, buckets}, ScalarType::Long);
+  auto* counts = static_cast<int64_t*>(counts_tensor.mutable_data_ptr());
+  const auto each_block = [&](auto visit) {
+    torch::stable::parallel_for(0, blocks, 1, [&](int64_t first, int64_t last) {
+      for (int64_t block = first; block < last; ++block) {
+        visit(indices, counts + block * buckets, n * block / blocks, n * (block + 1) / blocks);
+      }
+    });
+  };
+
+  std::atomic<bool> has_bad_index = false;
+  each_block([&](const Indices keys, int64_t* count, int64_t begin, int64_t end) {
+    std::fill_n(count, buckets, 0);
+    for (int64_t position = begin; position < end; ++position) {
+      const int64_t row = keys[position];
+      if (row < 0) {
+        has_bad_index = true;
+        return;
+      }
+      ++count[row];
+    }
+  });
+  if (has_bad_index) {
+    indices.check();
+  }
+
+  // Each count becomes the number of the row's positions in earlier blocks.
+  const int64_t grain = 4 * kElementsPerThread / blocks;
+  torch::stable::parallel_for(0, buckets, grain, [=](int64_t first, int64_t last) {
+    std::fill(starts + first, starts + last, 0);
+    for (int64_t block = 0; block < blocks; ++block) {
+      for (int64_t row = first; row < last; ++row) {
+        starts[row] += std::exchange(counts[block * buckets + row], starts[row]);
+      }
+    }
+  });
+  std::exclusive_scan(starts, starts + buckets, starts, int64_t{0});
+
+  each_block([=](const Indices keys, int64_t* earlier, int64_t begin, int64_t end) {
+    for (int64_t position = begin; position < end; ++position) {
+      const int64_t row = keys[position];
+      order[starts[row] + earlier[row]++] = position;
+    }
+  });
+  return {starts_tensor, order_tensor};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(fastops, CPU, m) {
+  m.impl("_group", TORCH_BOX(&group));
+}
+
+}  // namespace fastops

@@ -1,0 +1,200 @@
+"""Groups the positions of an index list by the row that they name, keeping their order.
+
+A position's place in the order, and a row's start, are both the number of keys that are smaller.
+So both kernels answer queries, which are numbered positions first and rows after. One counts by
+comparing with every key of a run, and the other by searching every sorted run. A key is a row
+followed by the bits of a position in its run.
+
+That takes a few microseconds, where a radix sort takes 50. Long lists go to `torch.sort`.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from .indices import as_row, assert_in_range, bind, take_turn
+from .launcher import VECTOR_BYTES, Launch
+
+_RUN = 1024
+_LONGEST_LONE_RUN = 4096
+_MOST_RUNS = 64
+# Up to these, the starts cost less than a launch of their own.
+_CHEAP_COMPARISONS = 1 << 25
+_CHEAP_SEARCHES = 1 << 19
+
+
+@triton.jit
+def _rows_at(index, position, n, stride, rows, skip, WRAPS: tl.constexpr):
+    """`rows` stands for a position that is skipped, or out of range, or beyond the list."""
+    live = position < n
+    raw = tl.load(index + position.to(tl.int64) * stride, live, 0)
+    if skip is not None:
+        live &= raw != skip
+    row, exists = as_row(raw, live, rows, WRAPS)
+    return tl.where(exists, row, rows), exists == live
+
+
+@triton.jit(do_not_specialize=["n", "rows", "skip"])
+def _write_rows(
+    index, keys, n, stride, rows, skip, WRAPS: tl.constexpr, QUERIES: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    take_turn(OVERLAPS)
+    position = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)
+    row, is_in_range = _rows_at(index, position, n, stride, rows, skip, WRAPS)
+    assert_in_range(is_in_range)
+    tl.store(keys + position, row, position < n)
+
+
+@triton.jit(do_not_specialize=["n", "rows", "skip"])
+def _count_smaller(
+    index, keys, starts, order, n, stride, rows, skip, WRAPS: tl.constexpr, BITS: tl.constexpr,
+    KEY: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    """Sorts each run into `keys`. With only one run, it can fill `order` and `starts` too."""
+    take_turn(OVERLAPS)
+    first = tl.program_id(0) * QUERIES
+    query = first + tl.arange(0, QUERIES)
+    row, is_in_range = _rows_at(index, query, n, stride, rows, skip, WRAPS)
+    in_run = (1 << BITS) - 1
+    key = (row.to(KEY) << BITS) + (query & in_run)
+    key = tl.where(query < n, key, (query - n).to(KEY) << BITS)
+    begin = tl.where(first < n, first & ~in_run, 0)
+
+    smaller = tl.zeros((QUERIES, BLOCK), tl.int32)
+    for offset in range(0, tl.minimum(n - begin, 1 << BITS), BLOCK):
+        other = offset + tl.arange(0, BLOCK)[None, :]
+        other_row, _ = _rows_at(index, begin + other, n, stride, rows, skip, WRAPS)
+        smaller += ((other_row.to(KEY) << BITS) + other < key[:, None]).to(tl.int32)
+    place = begin + tl.sum(smaller, 1)
+
+    if keys is not None:
+        tl.store(keys + place, key, query < n)
+    if order is not None:
+        tl.store(order + place, query, query < n)
+    if starts is not None:
+        tl.store(starts + (query - n), place, (query >= n) & (query - n <= rows))
+    assert_in_range(is_in_range)
+
+
+@triton.jit(do_not_specialize=["n", "positions", "rows", "run_length", "first_step"])
+def _search_runs(
+    keys, merged, starts, order, n, positions, rows, run_length, first_step, BITS: tl.constexpr,
+    INDEX: tl.constexpr, QUERIES: tl.constexpr, RUNS: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    """Fills those of `merged`, `starts` and `order` that are given. `positions` is n or 0."""
+    take_turn(OVERLAPS)
+    query = tl.program_id(0).to(INDEX) * QUERIES + tl.arange(0, QUERIES)[None, :]
+    run = tl.arange(0, RUNS)[:, None]
+    is_position = query < positions
+    key = tl.load(keys + query, is_position, 0)
+    # Of equal rows, those in earlier runs go first.
+    own_run = query >> BITS
+    target = tl.where(run == own_run, key, ((key >> BITS) + (run < own_run)) << BITS)
+    target = tl.where(is_position, target, (query - positions).to(key.dtype) << BITS)
+
+    length = tl.minimum(n - run * run_length, run_length)
+    smaller = tl.zeros((RUNS, QUERIES), INDEX)
+    step = first_step
+    while step > 0:
+        exists = smaller + step <= length
+        last = tl.load(keys + run * run_length + (smaller + step - 1), exists, 0)
+        smaller += tl.where(exists & (last < target), step, 0)
+        step //= 2
+    place = tl.sum(smaller, 0, keep_dims=True)
+
+    if merged is not None:
+        tl.store(merged + place, key, is_position)
+    if order is not None:
+        tl.store(order + place, (own_run << BITS) + (key & ((1 << BITS) - 1)), is_position)
+    if starts is not None:
+        tl.store(starts + (query - positions), place, ~is_position & (query - positions <= rows))
+
+
+class _Plan(NamedTuple):
+    key_dtype: torch.dtype
+    sort: Launch  # for a long list, this only writes the keys for `torch.sort`
+    merge: Launch | None
+    find_starts: Launch | None  # unless an earlier launch does
+
+
+def _holding(largest: int, *dtypes: torch.dtype) -> torch.dtype:
+    return next(dtype for dtype in (*dtypes, torch.int64) if largest < torch.iinfo(dtype).max)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    n: int, stride: int, rows: int, wraps: bool, skip: int | None, device: int, *_: object
+) -> _Plan:
+    """The last arguments are the rest of what Triton specialises on."""
+    reading = {"n": n, "stride": stride, "rows": rows, "skip": skip, "WRAPS": wraps}
+
+    def search(positions: int, with_starts: bool, run_length: int, bits: int) -> Launch:
+        runs = next_power_of_2(cdiv(n, run_length))
+        queries = max(256 // runs, 32)
+        arguments = {
+            "n": n,
+            "positions": positions,
+            "rows": rows,
+            "run_length": run_length,
+            "first_step": next_power_of_2(run_length + 1) // 2,
+            "BITS": bits,
+            "INDEX": tl.int32 if n + rows < 2**30 else tl.int64,
+            "QUERIES": queries,
+            "RUNS": runs,
+        }
+        programs = cdiv(positions + with_starts * (rows + 1), queries)
+        return bind(_search_runs, programs, 8, device, arguments)
+
+    if n > _MOST_RUNS * _RUN:
+        write = bind(_write_rows, cdiv(n, 1024), 4, device, reading | {"QUERIES": 1024})
+        # A radix sort takes a pass for each byte.
+        dtype = _holding(rows, torch.uint8, torch.int16, torch.int32)
+        return _Plan(dtype, write, None, search(0, True, n, 0))
+
+    run = _LONGEST_LONE_RUN if n <= _LONGEST_LONE_RUN else _RUN
+    bits, runs = run.bit_length() - 1, cdiv(n, run)
+    dtype = _holding((rows + 2) << bits, torch.int32)
+    starts_early = rows * n <= _CHEAP_COMPARISONS if runs == 1 else rows * runs <= _CHEAP_SEARCHES
+    block = 32 if n <= 128 else 1024
+    queries = 128 if n <= 128 else 16
+    arguments = {"BITS": bits, "KEY": tl.int32 if dtype == torch.int32 else tl.int64}
+    arguments |= {"QUERIES": queries, "BLOCK": block}
+    programs = cdiv(n + (starts_early and runs == 1) * (rows + 1), queries)
+    return _Plan(
+        dtype,
+        bind(_count_smaller, programs, 4, device, reading | arguments),
+        search(n, starts_early, run, bits) if runs > 1 else None,
+        None if starts_early else search(0, True, n, bits),
+    )
+
+
+def group(index: Tensor, rows: int, wraps: bool, skip: int | None) -> tuple[Tensor, Tensor]:
+    n, device = index.size(0), index.get_device()
+    starts = index.new_empty(rows + 1, dtype=torch.int64)
+    if n == 0:
+        return starts.zero_(), starts.new_empty(0)
+    specialisation = index.dtype, index.data_ptr() % VECTOR_BYTES
+    plan = _plan(n, index.stride(0), rows, wraps, skip, device, *specialisation)
+    early_starts = None if plan.find_starts else starts
+    keys = index.new_empty(n, dtype=plan.key_dtype) if plan.merge or plan.find_starts else None
+
+    if keys is not None and n > _MOST_RUNS * _RUN:
+        plan.sort.on(device, index, keys)
+        keys, order = keys.sort(stable=True)
+    elif keys is not None and plan.merge:
+        order, runs = starts.new_empty(n), keys
+        keys = torch.empty_like(runs) if plan.find_starts else None
+        plan.sort.on(device, index, runs, None, None)
+        plan.merge.on(device, runs, keys, early_starts, order)
+    else:
+        order = starts.new_empty(n)
+        plan.sort.on(device, index, keys, early_starts, order)
+    if plan.find_starts:
+        plan.find_starts.on(device, keys, None, starts, None)
+    return starts, order

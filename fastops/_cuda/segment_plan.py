@@ -1,0 +1,159 @@
+"""Plans the launches of a segment sum once for each layout."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from . import launcher, segments
+from .indices import bind
+from .launcher import VECTOR_BYTES
+from .layout import Strides, merge_axes
+from .tiling import WARP
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    together: int  # terms of a row that are in flight at once
+    warps: int
+    rows_first: bool  # neighbouring programs share their columns, and not their rows
+    pieces: int  # the most programs for each multiprocessor that hot rows get
+
+
+def choose(outer: int, inner: int, itemsize: int, vector: int, terms_per_row: float) -> Tiling:
+    """Tuned on an H100."""
+    if _is_across_rows(outer, inner):
+        return Tiling(256, min(next_power_of_2(outer * inner), 4), 2, 4, True, 16)
+    columns = min(next_power_of_2(outer * inner), WARP * vector, 128)
+    together = 2 if terms_per_row < 2 else 4
+    return Tiling(2 * WARP * vector // columns, columns, together, 2, False, 32)
+
+
+def _is_across_rows(outer: int, inner: int) -> bool:
+    return outer > 1 and inner < 4
+
+
+class _Plan(NamedTuple):
+    sum_segments: launcher.Launch
+    add_pieces: launcher.Launch | None
+    pieces: int  # elements of scratch
+
+
+class _Operand(NamedTuple):
+    """What a plan depends on."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    misalignment: int
+
+
+def _describe(tensor: Tensor) -> Any:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    operands: tuple[Any, ...],
+    dim: int,
+    rows: int,
+    terms: int,
+    dtype: torch.dtype,
+    wraps: bool,
+    mean: bool,
+    device: int,
+) -> _Plan | None:
+    x, source, weight, _ = (operand and _Operand(*operand) for operand in operands)
+    sides = [
+        merge_axes(x.shape[side], [x.strides[side]]) or [(1, [0])]
+        for side in (slice(dim), slice(dim + 1, None))
+    ]
+    if any(len(side) > 1 for side in sides):
+        return None
+    (outer, [outer_stride]), (inner, [inner_stride]) = (side[0] for side in sides)
+    n, columns = x.shape[dim], outer * inner
+    strides = Strides(outer_stride, x.strides[dim], inner_stride)
+    is_aligned = inner_stride == 1 and not x.misalignment
+    widest = VECTOR_BYTES // x.dtype.itemsize if is_aligned else 1
+    vector = math.gcd(widest, inner, strides.outer, strides.axis)
+
+    tile = choose(outer, inner, x.dtype.itemsize, vector, terms / rows)
+    tiles = cdiv(columns, tile.columns)
+    most_anchors = cdiv(tile.pieces * launcher.hardware(device).multiprocessors, tiles)
+    chunk = max(cdiv(terms, most_anchors), 8 * tile.together, 32)
+    anchors = cdiv(terms, chunk) if terms > chunk else 0
+    tasks = anchors + cdiv(rows, tile.rows)
+
+    extents = [max(rows + tile.rows, anchors) * (columns + tile.columns), terms]
+    for operand in filter(None, (x, source, weight)):
+        extents.append(sum(map(math.prod, zip(operand.shape, operand.strides, strict=True))))
+    is_half = x.dtype.itemsize == 2 and dtype.itemsize == 2
+    shared = {
+        "rows": rows,
+        "anchors": anchors,
+        "chunk": chunk,
+        "columns": columns,
+        "inner": inner,
+        "MEAN": mean,
+        "COLUMNS": tile.columns,
+        "VECTOR": vector,
+        "INDEX": tl.int32 if max(extents) < 2**30 else tl.int64,
+    }
+    arguments = shared | {
+        "n": n,
+        "tasks": tasks,
+        "x_strides": tuple(strides),
+        "source_stride": source.strides[0] if source else 0,
+        "weight_strides": tuple(weight.strides) if weight else (0, 0),
+        "head_width": inner // weight.shape[1] if weight and weight.shape[1] > 1 else None,
+        "WRAPS": wraps,
+        "ROWS": tile.rows,
+        "TOGETHER": tile.together,
+        "ROWS_FIRST": tile.rows_first,
+        "ACROSS_ROWS": _is_across_rows(outer, inner),
+        "MATH": tl.float64 if dtype == torch.float64 else tl.float32,
+        "TOTAL": tl.float32 if is_half else tl.float64,
+    }
+    first = bind(segments.sum_segments, tasks * tiles, tile.warps, device, arguments)
+    if not anchors:
+        return _Plan(first, None, 0)
+    shared["PIECES"] = max(min(2048 // tile.columns, 256), 1)
+    second = bind(segments.add_pieces, anchors * tiles, 4, device, shared)
+    return _Plan(first, second, anchors * columns)
+
+
+def segment_sum(
+    x: Tensor,
+    dim: int,
+    starts: Tensor,
+    order: Tensor,
+    dtype: torch.dtype,
+    source: Tensor | None,
+    wraps: bool,
+    weight: Tensor | None,
+    mean: bool,
+    base: Tensor | None,
+) -> Tensor:
+    shape, device = list(x.shape), x.get_device()
+    shape[dim] = starts.size(0) - 1
+    base = None if base is None else base.contiguous()
+    operands = tuple([None if t is None else _describe(t) for t in (x, source, weight, base)])
+    if not all(shape):
+        return x.new_empty(shape, dtype=dtype)
+    plan = _plan(operands, dim, shape[dim], order.size(0), dtype, wraps, mean, device)
+    if plan is None:
+        x = x.contiguous()
+        return segment_sum(x, dim, starts, order, dtype, source, wraps, weight, mean, base)
+
+    out, pieces = x.new_empty(shape, dtype=dtype), None
+    if plan.add_pieces:
+        pieces = x.new_empty(plan.pieces, dtype=torch.promote_types(dtype, torch.float32))
+    plan.sum_segments.on(device, x, starts, order, source, weight, base, out, pieces)
+    if plan.add_pieces:
+        plan.add_pieces.on(device, starts, base, out, pieces)
+    return out

@@ -1,0 +1,176 @@
+"""Replaces atomic additions by index with a grouping of the indices and a sum over each group."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._inductor.pattern_matcher import MULTIPLE, CallFunctionVarArgs, Match, PatternExpr
+from torch.fx import Node
+
+from . import index_forms, index_savings, nodes, profit
+from .index_forms import Gather, Scatter, before_reshapes
+from .nodes import HALVES, value
+from .rule import Proposal, joint_rewrite
+
+aten = torch.ops.aten
+fastops = torch.ops.fastops
+
+Call = Callable[..., Node]
+
+
+def index_add() -> Iterator[PatternExpr]:
+    return (CallFunctionVarArgs(target, MULTIPLE) for target in index_forms.SCATTERS)
+
+
+def gather_scatter() -> Iterator[PatternExpr]:
+    return index_add()
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """Whether two indices are one. Each layer takes its own views of `edge_index`."""
+    if not (isinstance(a, Node) and isinstance(b, Node)) or a is b:
+        return bool(a == b)
+    is_alike = a.target is b.target and len(a.args) == len(b.args)
+    views = aten.select.int, aten.slice.Tensor, aten.permute.default
+    return is_alike and a.target in views and all(map(_is_same, a.args, b.args))
+
+
+def _groupings(scatter: Scatter) -> list[Node]:
+    """Those of the same index that the graph has already."""
+    rows = value(scatter.base).size(scatter.dim)
+    return [
+        node
+        for node in scatter.base.graph.find_nodes(op="call_function", target=fastops._group.default)
+        if scatter.mask is None
+        and node.args[3] is None
+        and _is_same(before_reshapes(node.all_input_nodes[0]), before_reshapes(scatter.index))
+        and nodes.are_equal(node.meta["val"][0].shape, [rows + 1])
+    ]
+
+
+def _flat(node: Node, call: Call) -> Node:
+    node = before_reshapes(node)
+    return node if value(node).dim() == 1 else call(aten.reshape.default, node, [-1])
+
+
+def _group(scatter: Scatter, at: Node, call: Call) -> tuple[Node, Node]:
+    # A grouping that refuses negative indices can stand in for a later one that would wrap them.
+    others = _groupings(scatter)
+    earlier = [node for node in others if node < at and (scatter.wraps or not node.args[2])]
+    if earlier:
+        grouping = earlier[0]
+    else:
+        index, skip = _flat(scatter.index, call), None
+        if scatter.mask:
+            skip = torch.iinfo(value(index).dtype).min
+            skipped = call(
+                aten.full.default, [], skip, dtype=value(index).dtype, device=value(index).device
+            )
+            choices = (index, skipped) if scatter.mask.keeps else (skipped, index)
+            index = call(aten.where.self, _flat(scatter.mask.node, call), *choices)
+        rows = nodes.size(scatter.base, scatter.dim, call)
+        grouping = call(fastops._group.default, index, rows, scatter.wraps, skip)
+        for later in others:
+            if later > at and (later.args[2] or not scatter.wraps):
+                later.replace_all_uses_with(grouping)
+                nodes.erase_if_dead(later)
+    return call(operator.getitem, grouping, 0), call(operator.getitem, grouping, 1)
+
+
+def _merged(node: Node, first: int, last: int, call: Call) -> Node:
+    """With the axes from `first` to before `last` made one."""
+    if last == first + 1:
+        return node
+    sizes = [
+        nodes.size(node, axis, call)
+        for axis in range(value(node).dim())
+        if not first <= axis < last
+    ]
+    return call(aten.reshape.default, node, [*sizes[:first], -1, *sizes[first:]])
+
+
+def _weight(gather: Gather, edges: Node, dim: int, call: Call) -> Node | None:
+    """Edges by heads."""
+    dtype = torch.promote_types(value(gather.x).dtype, torch.float32)
+    trailing = value(gather.x).dim() - dim - 1
+    weights = list(gather.weights)
+    if not weights:
+        return None
+    if len(weights) > 1:
+        weights = [nodes.cast(weight, dtype, call) for weight in weights]
+    product = functools.reduce(lambda a, b: call(aten.mul.Tensor, a, b), weights)
+    # Heads are spelled out where they can be: there may be no edges to infer them from.
+    heads = math.prod(value(product).shape[value(product).dim() - trailing :])
+    shape = [-1, heads] if isinstance(heads, int) else [nodes.size(edges, 0, call), -1]
+    return call(aten.reshape.default, product, shape)
+
+
+def _sum(scatter: Scatter, gather: Gather | None, result: Node, call: Call) -> Node:
+    dim, dtype = scatter.dim, value(result).dtype
+    wide = torch.promote_types(value(scatter.base).dtype, torch.float32)
+    base = None if index_forms.constant(scatter.base) == 0 else scatter.base
+    scale = scatter.scale * (gather.scale if gather else 1)
+    starts, order = _group(scatter, result, call)
+
+    count = index_forms.constant(scatter.values)
+    if count is not None and math.isfinite(count) and value(result).dim() == 1:
+        ends, begins = (call(aten.slice.Tensor, starts, 0, *span) for span in [(1, None), (0, -1)])
+        total, scale = call(aten.sub.Tensor, ends, begins), scale * count
+        total = nodes.cast(total, wide, call)
+    else:
+        lookup: tuple[Any, ...]
+        if gather:
+            x, source = nodes.before_widening(gather.x), _flat(gather.index, call)
+            lookup = source, gather.wraps, _weight(gather, source, dim, call)
+        else:
+            x, lookup = nodes.before_widening(scatter.values), (None, False, None)
+            x = _merged(x, dim, dim + 1 + value(x).dim() - value(result).dim(), call)
+        # The kernel goes between 16 bits and 32, but not from one 16-bit dtype to the other.
+        if scale == 1 and (value(x).dtype == dtype or {value(x).dtype, dtype} != set(HALVES)):
+            return call(
+                fastops._segment_sum.default, x, dim, starts, order, dtype, *lookup, False, base
+            )
+        total = call(
+            fastops._segment_sum.default, x, dim, starts, order, wide, *lookup, False, None
+        )
+    total = total if scale == 1 else call(aten.mul.Tensor, total, scale)
+    return nodes.cast(total if base is None else call(aten.add.Tensor, total, base), dtype, call)
+
+
+def _propose(gathers: bool, match: Match) -> Proposal | None:
+    root = match.output_node()
+    scatter = index_forms.as_scatter(root)
+    if scatter is None or 0 in map(nodes.hint, (*value(root).shape, *value(scatter.values).shape)):
+        return None
+    is_flat = value(scatter.values).dim() == value(root).dim()
+    gather = index_forms.as_gather(scatter.values, scatter.dim) if gathers and is_flat else None
+    if gathers and gather is None:
+        return None
+    has_base = index_forms.constant(scatter.base) != 0
+    result = root if has_base else nodes.after_narrowing(root)
+    is_free = gather or index_forms.constant(scatter.values) is not None
+    terms = nodes.before_widening(scatter.values)
+    job = index_savings.Job(
+        root,
+        scatter.dim,
+        scatter.index,
+        has_base,
+        is_grouped=bool(_groupings(scatter)),
+        gathers=gathers,
+        is_unfused=not (is_free or profit.is_in_memory(terms)),
+    )
+    return Proposal(
+        value(scatter.values),
+        lambda: nodes.replace(result, functools.partial(_sum, scatter, gather, result)),
+        index_savings.objection(job),
+    )
+
+
+REWRITES = {
+    patterns.__name__: [replace(joint_rewrite(patterns, _propose, gathers), keywords=("alpha",))]
+    for patterns, gathers in [(gather_scatter, True), (index_add, False)]
+}

@@ -1,0 +1,195 @@
+"""Recognises the many ATen spellings of gathering slices, and of adding them by index."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from . import nodes
+from .nodes import CAST, has_shape, value
+
+aten = torch.ops.aten
+
+_PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
+_MASKED_PUT = aten._unsafe_masked_index_put_accumulate.default
+_ROW_WISE = (aten.scatter_add.default, aten.scatter_reduce.two)
+SCATTERS = (*_PUTS, _MASKED_PUT, aten.index_add.default, *_ROW_WISE)
+
+_REPEATS = (aten.expand.default, aten.repeat.default, aten.clone.default)
+_RESHAPES = (aten.view.default, aten.reshape.default, aten.unsqueeze.default, aten.alias.default)
+_PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar)
+
+# Compiled code counts negative indices from the end in `index` and `index_put`, and in these too.
+_EVERY_GATHER_WRAPS = torch.__version__ < "2.13"
+
+
+@dataclass(frozen=True)
+class Mask:
+    node: Node  # one value for each index
+    keeps: bool  # what a true value does
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """`base`, plus `scale` times each slice of `values` at its index along `dim`."""
+
+    base: Node
+    dim: int
+    index: Node  # of any shape, read flat
+    values: Node
+    wraps: bool
+    scale: float = 1
+    mask: Mask | None = None
+
+
+@dataclass(frozen=True)
+class Gather:
+    """The slices of `x` at `index`, times `scale` and the weights, which broadcast."""
+
+    x: Node
+    index: Node
+    wraps: bool
+    weights: tuple[Node, ...] = ()
+    scale: float = 1
+
+
+def _source(node: Node) -> Node:
+    source: Any = node.args[0]
+    return source
+
+
+def _is_one(size: int | torch.SymInt) -> bool:
+    return statically_known_true(size == 1)
+
+
+def before_reshapes(node: Node) -> Node:
+    """The earliest node with the same elements in the same order."""
+    while node.target in (*_RESHAPES, *_REPEATS) and statically_known_true(
+        value(node).numel() == value(_source(node)).numel()
+    ):
+        node = _source(node)
+    return node
+
+
+def constant(node: Node) -> Any:
+    """The number that fills `node`, if one does."""
+    while node.target in (*_RESHAPES, *_REPEATS):
+        node = _source(node)
+    filler = node.args[1] if node.target is aten.full.default else None
+    return filler if isinstance(filler, int | float) else None
+
+
+def _lone_index(indices: Sequence[Node | None]) -> tuple[int, Node] | None:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    is_lone = len(given) == 1 and value(given[0][1]).dtype in (torch.int32, torch.int64)
+    return given[0] if is_lone else None
+
+
+def _row_index(index: Node, dim: int, like: Node) -> Node | None:
+    """The vector along `dim` that `index` repeats over the whole of each slice of `like`."""
+    sizes, length = value(index).shape, value(index).size(dim)
+    if not has_shape(like, [*sizes[:dim], value(like).size(dim), *sizes[dim + 1 :]]):
+        return None
+    while not all(_is_one(size) for axis, size in enumerate(value(index).shape) if axis != dim):
+        if index.target not in _REPEATS:
+            return None
+        index, dim = _source(index), dim - value(index).dim() + value(_source(index)).dim()
+        if dim < 0:
+            return None
+    return index if statically_known_true(value(index).numel() == length) else None
+
+
+def _as_put(node: Node) -> Scatter | None:
+    args: Any = node.args
+    mask = None
+    if node.target is _MASKED_PUT:
+        base, kept, indices, values = args
+        mask = Mask(kept, True)
+    elif args[3:] == (True,):
+        base, indices, values, _ = args
+        if values.target is aten.where.self and nodes.is_zero(values.args[1]):
+            mask, values = Mask(values.args[0], False), values.args[2]
+    else:
+        return None
+    if (found := _lone_index(indices)) is None:
+        return None
+    dim, index = found
+    sizes, index_sizes = value(base).shape, value(index).shape
+    if mask and not has_shape(mask.node, [*index_sizes, *[1] * len(sizes[dim + 1 :])]):
+        if mask.keeps:
+            return None
+        mask, values = None, args[2]
+    is_whole = has_shape(values, [*sizes[:dim], *index_sizes, *sizes[dim + 1 :]])
+    return Scatter(base, dim, index, values, True, mask=mask) if is_whole else None
+
+
+def as_scatter(node: Node) -> Scatter | None:
+    if not nodes.has_kernel(node):
+        return None
+    if node.target in (*_PUTS, _MASKED_PUT):
+        scatter = _as_put(node)
+    else:
+        args: Any = node.args
+        base, dim, index, values, *reduction = args
+        dim %= value(base).dim()
+        if node.target in _ROW_WISE:
+            is_sum = reduction in ([], ["sum"]) and has_shape(values, value(index).shape)
+            index = _row_index(index, dim, base) if is_sum else None
+        alpha: Any = node.kwargs.get("alpha", 1)
+        is_known = index is not None and isinstance(alpha, int | float)
+        scatter = Scatter(base, dim, index, values, False, alpha) if is_known else None
+    if scatter is None or not nodes.has_kernel(scatter.values):
+        return None
+    is_alike = value(scatter.values).dtype == value(node).dtype
+    on_device = value(scatter.index).device == value(scatter.values).device == value(node).device
+    return scatter if is_alike and on_device else None
+
+
+def _as_lookup(node: Node, dim: int) -> Gather | None:
+    args: Any = node.args
+    index, wraps = None, _EVERY_GATHER_WRAPS
+    if node.target in (aten.index.Tensor, aten._unsafe_index.Tensor):
+        found, wraps = _lone_index(args[1]), True
+        index = found[1] if found and found[0] == dim else None
+    elif node.target is aten.embedding.default and dim == 0:
+        index = args[1]
+    elif node.target is aten.gather.default and args[1] % value(node).dim() == dim:
+        index = _row_index(args[2], dim, args[0])
+    if index is None or value(index).device != value(node).device:
+        return None
+    return Gather(args[0], index, wraps) if value(args[0]).dim() == value(node).dim() else None
+
+
+def _is_weight(weight: Node, messages: Node, dim: int) -> bool:
+    """Whether it has a value for each edge or for each edge and head, and not for each element."""
+    whole = value(messages).shape
+    sizes = [1] * (len(whole) - value(weight).dim()) + list(value(weight).shape)
+    return nodes.has_kernel(weight) and any(
+        nodes.are_equal(sizes, [1] * dim + list(whole[dim:end]) + [1] * (len(whole) - end))
+        for end in range(dim + 1, max(len(whole), dim + 2))
+    )
+
+
+def as_gather(node: Node, dim: int) -> Gather | None:
+    if not nodes.has_kernel(node):
+        return None
+    operands = [(node.args[0], None)] if node.target in (CAST, *_RESHAPES, *_REPEATS) else []
+    if node.target in _PRODUCTS:
+        operands = [(node.args[0], node.args[1]), (node.args[1], node.args[0])]  # type: ignore[list-item]
+    for operand, factor in operands:
+        if not isinstance(operand, Node) or not has_shape(operand, value(node).shape):
+            continue
+        is_double = {value(n).dtype == torch.float64 for n in (operand, node)}
+        gather = as_gather(operand, dim) if len(is_double) == 1 else None
+        if gather is None:
+            continue
+        if factor is None or isinstance(factor, int | float):
+            return replace(gather, scale=gather.scale * (1 if factor is None else factor))
+        while factor.target is aten.expand.default:
+            factor = _source(factor)
+        if isinstance(factor.meta["val"], torch.Tensor) and _is_weight(factor, node, dim):
+            return replace(gather, weights=(*gather.weights, factor))
+    return None if operands else _as_lookup(node, dim)

@@ -1,0 +1,64 @@
+"""Whether grouping and summing beats stock's atomics. Measured on an H100 and on x86 cores."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from . import profit
+from .nodes import HALVES, hint, value
+
+
+@dataclass(frozen=True)
+class Job:
+    result: Node
+    dim: int
+    index: Node
+    has_base: bool
+    is_grouped: bool  # by another part of the graph
+    gathers: bool
+    is_unfused: bool  # we need terms in memory that Inductor would never have stored
+
+
+def _gpu_gain(terms: int, rows: int, outer: int, inner: int, job: Job) -> float:
+    grouping = 0 if job.is_grouped else 20 if terms <= 65536 else 60 + terms / 2e4
+    # Atomics that are not side by side in memory cost more each.
+    per_element = 2.5e-6 if inner >= 8 else 1e-5 if outer > 1 else 3e-5 * job.is_grouped
+    return terms * outer * inner * per_element - grouping
+
+
+def _cpu_gain(terms: int, rows: int, outer: int, inner: int, job: Job) -> float:
+    grouping = 0 if job.is_grouped else terms * 4e-3 + rows * 2e-3
+    size = rows * outer * inner * value(job.result).element_size()
+    page_faults = size * 2e-4 if size >= profit.FRESH_PAGES and not job.has_base else 0
+    per_element = 4e-4 if outer * inner >= 8 else 0
+    return terms * outer * inner * per_element + page_faults - grouping
+
+
+def objection(job: Job) -> str | None:
+    """Why the graph would not gain, if it would not."""
+    result = value(job.result)
+    if result.dtype in HALVES or torch.are_deterministic_algorithms_enabled():
+        return None
+    sizes = [size for size in map(hint, result.shape) if size is not None]
+    terms = hint(value(job.index).numel())
+    if len(sizes) < result.dim() or (terms is None and not (job.gathers or job.is_grouped)):
+        return "its size depends on the data"
+    rows, outer, inner = (
+        sizes[job.dim],
+        math.prod(sizes[: job.dim]),
+        math.prod(sizes[job.dim + 1 :]),
+    )
+    terms = 4 * rows if terms is None else terms  # the edges of a sparse graph
+
+    machine = profit.MACHINES[result.device.type]
+    gain = (_gpu_gain if result.is_cuda else _cpu_gain)(terms, rows, outer, inner, job)
+    pass_over = outer * inner * result.element_size() / machine.bytes_per_us
+    if gain < machine.least_gain_us:
+        return "stock's atomics are as fast"
+    if (gain := gain - 3 * rows * pass_over * job.has_base) < machine.least_gain_us:
+        return "stock adds to the few rows in place"
+    if job.is_unfused and gain - 2 * terms * pass_over < machine.least_gain_us:
+        return "Inductor fuses it with what computes its input"
+    return None

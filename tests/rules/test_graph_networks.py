@@ -1,0 +1,55 @@
+"""Unmodified PyTorch Geometric, under default settings."""
+
+import copy
+import logging
+
+import pytest
+import torch
+
+from fastops._bench.arms import kernels_run
+
+from .graphs import check
+
+models = pytest.importorskip("torch_geometric.nn.models")
+
+
+def step(model, x, edges):
+    result = model(x, edges)
+    return result, *torch.autograd.grad(result.sin().sum(), list(model.parameters()))
+
+
+def graph(nodes, edges, device):
+    return torch.randn(nodes, 64, device=device), torch.randint(nodes, (2, edges), device=device)
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["breaks", "fullgraph"])
+@pytest.mark.parametrize(
+    ("name", "options"), [("GraphSAGE", {}), ("GCN", {}), ("GAT", {"heads": 2})], ids=str
+)
+@torch._inductor.config.patch(fx_graph_cache=False)  # a hit would log nothing
+def test_layers_fuse_while_the_edge_count_changes(caplog, device, name, options, whole):
+    if whole and name == "GraphSAGE":
+        pytest.skip("has no graph break")
+    nodes, edges = (20000, 2000000) if device == "cuda" else (2000, 20000)
+    model = getattr(models, name)(64, 64, 2, **options).to(device)
+    compiled, exact = torch.compile(model, fullgraph=whole), copy.deepcopy(model).double()
+    for call, count in enumerate([edges, edges + 7, edges * 2 + 1]):
+        x, edge_index = graph(nodes, count, device)
+        if call == 0:
+            torch._dynamo.maybe_mark_dynamic(edge_index, 1)
+        with caplog.at_level(logging.INFO, "fastops"):
+            results = step(compiled, x, edge_index)
+        for actual, expected in zip(results, step(exact, x.double(), edge_index), strict=True):
+            assert (actual - expected).norm() <= 2e-3 * expected.norm()
+    assert sum("gather_scatter fired" in line for line in caplog.messages) >= 2
+    assert not any("gather_scatter declined" in line for line in caplog.messages)
+    assert "fastops::_segment_sum" in kernels_run(step, compiled, x, edge_index)
+
+
+def test_layers_share_their_groupings(device):
+    model = models.GraphSAGE(64, 64, 3, act="tanh").to(device)
+    x, edges = graph(50, 300, device)
+    compiled = check(model, x.requires_grad_(), edges)
+    assert compiled.kernels.count("_group") == 2  # by target, and for the backward by source
+    assert compiled.kernels.count("_segment_sum") == 6
+    assert not any(name in compiled.text for name in ("scatter", "gather", "aten.index"))
