@@ -1,21 +1,26 @@
 """The benchmark's command line."""
 
 import argparse
+import importlib.util
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from . import bias, norm, report, softmax
+from . import bias, index, models, norm, report, softmax
 from .measure import measure
 
-FAMILIES = {"softmax": softmax.cases, "norm": norm.cases, "bias": bias.cases}
+FAMILIES = {"softmax": softmax.cases, "norm": norm.cases, "bias": bias.cases, "index": index.cases}
 _JSON_FORMAT = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--family", choices=FAMILIES, help="default: all")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--family", choices=FAMILIES, help="default: all")
+    what.add_argument("--models", action="store_true", help="whole training steps, in place of ops")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
     parser.add_argument(
         "--match", default="", metavar="TEXT", help="only cases with TEXT in their name or group"
@@ -35,26 +40,31 @@ def run(options: argparse.Namespace) -> None:
         sys.exit("fastops bench: --device cuda, but torch finds no GPU")
     if options.json and not Path(options.json).parent.is_dir():
         sys.exit(f"fastops bench: --json {options.json}: no such folder")
+    if options.models and not importlib.util.find_spec("torch_geometric"):
+        sys.exit("fastops bench: --models needs `pip install torch-geometric`")
+    families = [FAMILIES[options.family]] if options.family else FAMILIES.values()
+    sources: Iterable[Any] = [models.cases] if options.models else families
     cases = [
         case
-        for family in ([options.family] if options.family else FAMILIES)
-        for case in FAMILIES[family](device)
+        for source in sources
+        for case in source(device)
         if options.match in case.name or options.match == case.group
     ]
     if not cases:
         sys.exit(f"fastops bench: no case matches {options.match!r} on {device}")
 
-    results = []
+    results: list[Any] = []
     for number, case in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
-        results.append(measure(case, device))
+        results.append((models.measure if options.models else measure)(case, device))
 
     machine = report.machine(device)
-    record = json.dumps({"format": _JSON_FORMAT, "machine": machine, "results": results}, indent=1)
+    key = "models" if options.models else "results"
+    record = json.dumps({"format": _JSON_FORMAT, "machine": machine, key: results}, indent=1)
     if options.json == "-":
         print(record)
         return
     print(", ".join(f"{key} {item}" for key, item in machine.items()), end="\n\n")
-    print(report.table(results))
+    print((report.model_table if options.models else report.table)(results))
     if options.json:
         Path(options.json).write_text(record + "\n")

@@ -55,7 +55,9 @@ def test_every_spelling(device, dtype):
         )
 
     x, y = (leaf(n, 6, dtype=dtype, device=device) for n in (9, 12))
-    compiled = check(function, x, y, indices(12, 2, 5, device=device), indices(9, 12, device=device))
+    compiled = check(
+        function, x, y, indices(12, 2, 5, device=device), indices(9, 12, device=device)
+    )
     assert compiled.kernels.count("_segment_sum") == 7
     assert not any(name in compiled.text for name in ("scatter", "index_put", "index_add"))
 
@@ -66,14 +68,18 @@ def test_an_embedding_with_tied_weights(device, options):
         return F.linear(F.embedding(tokens, weight, **options), weight)
 
     inputs = leaf(5, 8, device=device), indices(5, 4, 7, device=device).int()
-    if options and device == "cuda":  # whose eager gradient counts frequencies wrongly for few tokens
+    if (
+        options and device == "cuda"
+    ):  # whose eager gradient counts frequencies wrongly for few tokens
         inputs = inputs[0], indices(5, 4, 800, device=device)
     assert check(function, *inputs).kernels == SUM
 
 
 def test_padding_gets_no_gradient(device):
     weight, tokens = leaf(5, 8, device=device), torch.tensor([[2, 1, 2]], device=device)
-    compiled = compile_and_run(lambda w, t: F.embedding(t, w, 2) / (t != 2)[..., None], weight, tokens)
+    compiled = compile_and_run(
+        lambda w, t: F.embedding(t, w, 2) / (t != 2)[..., None], weight, tokens
+    )
     assert compiled.kernels == SUM
     assert compiled.results[1].any(1).tolist() == [False, True, False, False, False]
 
@@ -97,7 +103,9 @@ def test_gather_scale_and_scatter(device):
         return scatter(weight.view(-1, 1) * x.index_select(0, edges[0]), edges[1], 7)
 
     inputs = leaf(9, 6, device=device), leaf(20, device=device), indices(7, 2, 20, device=device)
-    assert_expected_inline(check(function, inputs[0], inputs[1].detach(), inputs[2]).text, """\
+    assert_expected_inline(
+        check(function, inputs[0], inputs[1].detach(), inputs[2]).text,
+        """\
 aten.reshape(float32, [-1, 1])
 aten.select.int(int64, 0, 0)
 aten.select.int(int64, 0, 1)
@@ -110,7 +118,8 @@ fastops._segment_sum(float32, 0, int64, int64, float32, int64, True, float32, Fa
 fastops._group(int64, 9, True, None)
 <built-in function getitem>(int, 0)
 <built-in function getitem>(int, 1)
-fastops._segment_sum(float32, 0, int64, int64, float32, int64, False, float32, False, None)""")
+fastops._segment_sum(float32, 0, int64, int64, float32, int64, False, float32, False, None)""",
+    )
     assert check(function, *inputs).kernels == SUM * 2
 
 
@@ -174,7 +183,10 @@ def test_counting_needs_only_the_groups(device):
 
 
 def test_16_bit_sums_are_taken_at_any_size(device):
-    x, index = leaf(3, 2, dtype=torch.bfloat16, device=device), torch.ones(4096, device=device).long()
+    x, index = (
+        leaf(3, 2, dtype=torch.bfloat16, device=device),
+        torch.ones(4096, device=device).long(),
+    )
     torch.compile(lambda x: x[index].float().sum())(x).backward()
     assert x.grad[:, 0].tolist() == [0, 4096, 0]
 

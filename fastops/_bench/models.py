@@ -1,0 +1,105 @@
+"""Training steps of whole models under torch.compile, with and without the rules."""
+
+import contextlib
+import functools
+import math
+import statistics
+from collections.abc import Callable
+from typing import NamedTuple, TypedDict
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.profiler import DeviceType, ProfilerActivity, profile
+
+from .. import _switches
+from . import timing
+from .arms import kernels_run
+from .index import draw_indices
+
+Loss = Callable[[], Tensor]
+
+
+class Model(NamedTuple):
+    name: str
+    build: Callable[[str], tuple[torch.nn.Module, Loss]]  # on the given device
+    autocasts: bool
+    group: str = "models"
+
+
+class ModelResult(TypedDict):
+    name: str
+    arms: dict[str, dict[str, float]]  # wall_us, and on a GPU kernel_us and peak_bytes
+    kernels: list[str]
+
+
+def _graph_network(name: str, kind: str, device: str) -> tuple[torch.nn.Module, Loss]:
+    from torch_geometric.nn import models
+
+    # The sizes of ogbn-arxiv.
+    nodes, edges = (n if device == "cuda" else n // 10 for n in (169343, 1166243))
+    network = getattr(models, name)(128, 256, 3, 40).to(device)
+    x, labels = torch.randn(nodes, 128, device=device), torch.randint(40, (nodes,), device=device)
+    ends = [draw_indices(kind, edges, nodes, device) for _ in range(2)]
+    edge_index = torch.randperm(nodes, device=device)[torch.stack(ends)]
+    return network, lambda: F.cross_entropy(network(x, edge_index), labels)
+
+
+def cases(device: str) -> list[Model]:
+    return [
+        Model(
+            f"{name} {dtype} {kind}", functools.partial(_graph_network, name, kind), dtype == "bf16"
+        )
+        for name in ("GraphSAGE", "GCN", "GAT")
+        for dtype in (["bf16"] if device == "cuda" else ["bf16", "f32"])
+        for kind in ("uniform", "zipf")
+    ]
+
+
+def _kernel_us(step: Callable[[], object]) -> float:
+    """How long the GPU is busy. Kernels that overlap count once."""
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recording:
+        step()
+        torch.cuda.synchronize()
+    spans = [e.time_range for e in recording.events() if e.device_type == DeviceType.CUDA]
+    busy, until = 0.0, -math.inf
+    for span in sorted(spans, key=lambda span: span.start):
+        busy += max(span.end - max(span.start, until), 0)
+        until = max(until, span.end)
+    return busy
+
+
+def measure(model: Model, device: str) -> ModelResult:
+    torch.manual_seed(0)
+    network, loss = model.build(device)
+
+    def step(loss: Loss, autocasts: bool = model.autocasts) -> tuple[Tensor, ...]:
+        with torch.autocast(device, torch.bfloat16, autocasts):
+            value = loss()
+        return torch.autograd.grad(value, list(network.parameters()))
+
+    def flat(gradients: tuple[Tensor, ...]) -> Tensor:
+        return torch.cat([gradient.flatten() for gradient in gradients])
+
+    expected = flat(step(loss, False))
+    arms: dict[str, dict[str, float]] = {}
+    errors, kernels = {}, {}
+    # One after the other: past a graph break, the arms would share what Dynamo has compiled.
+    for arm in ("compile", "compile+fastops"):
+        torch.compiler.reset()
+        run = functools.partial(step, torch.compile(loss))
+        with _switches.all_disabled() if arm == "compile" else contextlib.nullcontext():
+            errors[arm] = ((flat(run()) - expected).norm() / expected.norm()).item()
+            kernels[arm] = kernels_run(run)
+            arms[arm] = {"wall_us": timing.wall_times({arm: [run]}, device == "cuda")[arm]}
+            if device == "cuda":
+                arms[arm]["kernel_us"] = statistics.median(_kernel_us(run) for _ in range(3))
+                torch.cuda.reset_peak_memory_stats()
+                run()
+                arms[arm]["peak_bytes"] = torch.cuda.max_memory_allocated()
+    if kernels["compile"]:
+        raise AssertionError(f"{model.name}: the stock arm ran {kernels['compile']}")
+    # A ReLU that flips is worth more than any rounding.
+    if not errors["compile+fastops"] <= max(2 * errors["compile"], 1e-3):
+        raise AssertionError(f"{model.name}: the gradients are wrong, by a relative {errors}")
+    return ModelResult(name=model.name, arms=arms, kernels=kernels["compile+fastops"])
