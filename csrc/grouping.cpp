@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <numeric>
 #include <tuple>
 
@@ -64,10 +65,10 @@ std::tuple<Tensor, Tensor> group(Tensor index, int64_t rows, bool wraps,
   });
   std::exclusive_scan(starts, starts + buckets, starts, int64_t{0});
 
-  each_block([=](const Indices keys, int64_t* earlier, int64_t begin, int64_t end) {
+  each_block([=](const Indices keys, int64_t* next, int64_t begin, int64_t end) {
+    std::transform(next, next + buckets, starts, next, std::plus{});
     for (int64_t position = begin; position < end; ++position) {
-      const int64_t row = keys[position];
-      order[starts[row] + earlier[row]++] = position;
+      order[next[keys[position]]++] = position;
     }
   });
   return {starts_tensor, order_tensor};

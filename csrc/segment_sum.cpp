@@ -98,22 +98,23 @@ class SegmentSum {
         for (int64_t anchor = first_anchor(row) + 1; anchor < first_anchor(row + 1); ++anchor) {
           std::transform(totals, totals + tile.width, piece(slab, anchor), totals, std::plus{});
         }
-        Summer<In>::round(totals, tile.width, divisor(row), claim(writer, tile, row));
+        Summer<In>::round(totals, tile.width, divisor(row),
+                          writer.claim(offset(tile, row), tile.width));
       }
     });
   }
 
   // For the last axis, where a slice is one element: transposes lanes of `outer` into vectors.
   void run_transposed(int64_t n) const {
-    constexpr int64_t kLanes = 32, W = kWidth<T>;
     Terms<T> terms = terms_;
     terms.head_width = kLanes;
     const int64_t grain = ceil_div(kElementsPerThread, kLanes * (n + rows_));
     parallel_for(0, ceil_div(slices_.outer, kLanes), grain, [&](int64_t first, int64_t last) {
-      const auto vectors = std::make_unique<Vec<T>[]>((n + 2 * W) * kLanes / W);
-      T* sums = reinterpret_cast<T*>(vectors.get());
-      T* across = sums + W * kLanes;
+      const std::unique_ptr<Vec<T>[]> scratch(new Vec<T>[(n + kStagedStride) * kLanes / W]());
+      T* staged = reinterpret_cast<T*>(scratch.get());
+      T* across = staged + kLanes * kStagedStride;
       const Summer<T> summer(terms, across, kLanes, 0, kLanes);
+      Writer<Out> writer(out_, base_, around_cache_);
       for (int64_t outer = first * kLanes; outer < std::min(last * kLanes, slices_.outer);
            outer += kLanes) {
         const int64_t lanes = std::min(kLanes, slices_.outer - outer);
@@ -124,21 +125,11 @@ class SegmentSum {
                       std::min(W, lanes - lane), std::min(W, n - i));
           }
         }
-        for (int64_t row = 0; row < rows_; row += W) {
-          const int64_t count = std::min(W, rows_ - row);
-          for (int64_t i = 0; i < count; ++i) {
-            summer.sum(starts_[row + i], starts_[row + i + 1], divisor(row + i), sums + i * kLanes);
-          }
-          for (int64_t lane = 0; lane < lanes; lane += W) {
-            const int64_t at = (outer + lane) * rows_ + row, width = std::min(W, lanes - lane);
-            if (base_) {
-              Vec<T> earlier[W]{};
-              transpose(base_ + at, rows_, reinterpret_cast<T*>(earlier), W, width, count);
-              for (int64_t i = 0; i < count; ++i) {
-                store(sums + i * kLanes + lane, load(sums + i * kLanes + lane) + earlier[i]);
-              }
-            }
-            transpose(sums + lane, kLanes, out_ + at, rows_, count, width);
+        for (int64_t row = 0; row < rows_; row += kStagedRows) {
+          const int64_t count = std::min(kStagedRows, rows_ - row);
+          stage(summer, row, count, staged);
+          for (int64_t lane = 0; lane < lanes; ++lane) {
+            writer.write((outer + lane) * rows_ + row, staged + lane * kStagedStride, count);
           }
         }
       }
@@ -146,6 +137,24 @@ class SegmentSum {
   }
 
  private:
+  static constexpr int64_t W = kWidth<T>, kLanes = 32, kStagedRows = 512;
+  static constexpr int64_t kStagedStride = kStagedRows + W;  // spreads the lanes over L1's sets
+
+  // Sums `count` rows from `first`, and transposes them back.
+  void stage(const Summer<T> summer, int64_t first, int64_t count, T* staged) const {
+    alignas(kVectorBytes) T sums[(W + 1) * kLanes]{};
+    for (int64_t done = 0; done < count; done += W) {
+      for (int64_t i = 0; i < std::min(W, count - done); ++i) {
+        const int64_t row = first + done + i;
+        summer.template sum<kLanes>(starts_[row], starts_[row + 1], divisor(row),
+                                    sums + i * kLanes);
+      }
+      for (int64_t lane = 0; lane < kLanes; lane += W) {
+        transpose(sums + lane, kLanes, staged + lane * kStagedStride + done, kStagedStride, W, W);
+      }
+    }
+  }
+
   struct Tile {
     int64_t outer, first, width;
   };
@@ -159,8 +168,8 @@ class SegmentSum {
   int64_t divisor(int64_t row) const { return mean_ ? length(row) : 1; }
   int64_t first_anchor(int64_t row) const { return ceil_div(starts_[row], chunk_); }
 
-  FASTOPS_INLINE T* claim(Writer<Out>& writer, const Tile& tile, int64_t row) const {
-    return writer.claim((tile.outer * rows_ + row) * slices_.inner + tile.first, tile.width);
+  int64_t offset(const Tile& tile, int64_t row) const {
+    return (tile.outer * rows_ + row) * slices_.inner + tile.first;
   }
 
   // The rows and pieces whose first term or anchor, plus their row, lies in [low, high).
@@ -173,9 +182,17 @@ class SegmentSum {
     int64_t row = std::partition_point(starts_ + 1, starts_ + rows_ + 1, is_before) - starts_ - 1;
     for (; row < rows_ && starts_[row] + row < high; ++row) {
       const int64_t begin = starts_[row], end = starts_[row + 1];
+      if (begin == end && tiles_ == 1) {
+        const int64_t first = row, stop = std::min(rows_, high - begin);
+        while (row + 1 < stop && starts_[row + 2] == begin) {
+          ++row;
+        }
+        writer.write_zeros(offset(tile, first), (row + 1 - first) * tile.width);
+        continue;
+      }
       if (end - begin <= chunk_) {
         if (begin + row >= low) {
-          summer.sum(begin, end, divisor(row), claim(writer, tile, row));
+          summer.sum(begin, end, divisor(row), writer.claim(offset(tile, row), tile.width));
         }
         continue;
       }

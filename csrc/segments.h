@@ -33,11 +33,16 @@ class Summer {
         width_(width),
         first_head_(first / terms.head_width),
         first_head_end_(terms.head_width - first % terms.head_width),
-        ahead_(std::clamp<int64_t>(kBytesAhead / (width * sizeof(In)), 2, 24)) {}
+        ahead_(std::clamp<int64_t>(kBytesAhead / (width * sizeof(In)), 2, 48)) {}
 
   // Terms `begin` to `end`, divided by `divisor`. May write a vector beyond the last column.
+  // `kColumns`, unless 0, promises that many columns in one head.
+  template <int kColumns = 0>
   FASTOPS_INLINE void sum(int64_t begin, int64_t end, int64_t divisor, T* to) const {
-    if (end - begin <= 2 * kBlock && divisor == 1) {
+    if (end - begin <= 2 * kBlock && divisor <= 1) {
+      if constexpr (kColumns > 0) {
+        return sum_vectors<kColumns / kWidth<T>>(begin, end, 0, 0, Whole{}, to);
+      }
       return sum_few(begin, end, to);
     }
     alignas(kVectorBytes) double totals[kMaxColumns];
@@ -71,7 +76,7 @@ class Summer {
 
  private:
   static constexpr int64_t kBlock = 8;
-  static constexpr int64_t kBytesAhead = 6144;
+  static constexpr int64_t kBytesAhead = 12288;
 
   FASTOPS_INLINE void sum_few(int64_t begin, int64_t end, T* to) const {
     int64_t column = 0;
@@ -103,7 +108,7 @@ class Summer {
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) {
         if (i * kWidth<T> * sizeof(In) % kCacheLine == 0) {
-          __builtin_prefetch(later + i * kWidth<T>);
+          __builtin_prefetch(later + i * kWidth<T>, 0, 2);
         }
         sums[i] += weight * load(row + i * kWidth<T>, span);
       }
@@ -129,7 +134,7 @@ template <class From, class To>
 FASTOPS_CALLED void transpose(const From* from, int64_t from_stride, To* to, int64_t to_stride,
                               int64_t rows, int64_t columns) {
   using V = Vec<Math<From>>;
-  constexpr int W = kWidth<From>;
+  constexpr int W = kWidth<From>, kRounds = std::countr_zero<unsigned>(W);
   if (rows < W || columns < W) {
     for (int64_t column = 0; column < columns; ++column) {
       for (int64_t row = 0; row < rows; ++row) {
@@ -139,8 +144,7 @@ FASTOPS_CALLED void transpose(const From* from, int64_t from_stride, To* to, int
     return;
   }
   [&]<int... I>(std::integer_sequence<int, I...>) FASTOPS_LAMBDA {
-    (__builtin_prefetch(from + I * from_stride + 4 * W), ...);
-    (__builtin_prefetch(to + I * to_stride + 2 * W, 1), ...);
+    (__builtin_prefetch(from + I * from_stride + 8 * W, 0, 2), ...);
     std::array vectors{load(from + I * from_stride)...};
     const auto interleave = [&](int i) FASTOPS_LAMBDA {
       const V a = vectors[i / 2], b = vectors[i / 2 + W / 2];
@@ -149,7 +153,7 @@ FASTOPS_CALLED void transpose(const From* from, int64_t from_stride, To* to, int
     };
     // Interleaving the two halves of a square log2(W) times transposes it.
 #pragma GCC unroll 4
-    for (int round = 0; round < std::countr_zero<unsigned>(W); ++round) {
+    for (int round = 0; round < kRounds; ++round) {
       vectors = std::array{interleave(I)...};
     }
     (store(to + I * to_stride, vectors[I]), ...);
@@ -180,19 +184,35 @@ class Writer {
     return buffer_ + std::exchange(length_, length_ + width);
   }
 
+  // `values` is padded to whole vectors, and may be overwritten.
+  FASTOPS_CALLED void write(int64_t at, T* values, int64_t length) const {
+    if (base_) {
+      for_each_vector<Out>(0, length, [&](int64_t i, auto span) FASTOPS_LAMBDA {
+        store(values + i, load(values + i) + load(base_ + at + i, span));
+      });
+    }
+    fill(out_ + at, 0, length, around_cache_,
+         [&](int64_t i, auto span) FASTOPS_LAMBDA { return load(values + i, span); });
+  }
+
+  FASTOPS_INLINE void write_zeros(int64_t at, int64_t length) {
+    if (length < kRun / 4) {
+      T* to = claim(at, length);
+      for (int64_t i = 0; i < length; i += kWidth<T>) {
+        store(to + i, Vec<T>{});
+      }
+    } else if (base_) {
+      std::copy_n(base_ + at, length, out_ + at);
+    } else {
+      std::memset(static_cast<void*>(out_ + at), 0, length * sizeof(Out));
+    }
+  }
+
  private:
   // Short, so that writing one run overlaps with reading the terms of the next.
   static constexpr int64_t kRun = 512;
 
-  FASTOPS_CALLED void flush() {
-    if (base_) {
-      for_each_vector<Out>(0, length_, [&](int64_t i, auto span) FASTOPS_LAMBDA {
-        store(buffer_ + i, load(buffer_ + i) + load(base_ + run_ + i, span));
-      });
-    }
-    fill(out_ + run_, 0, std::exchange(length_, 0), around_cache_,
-         [&](int64_t i, auto) FASTOPS_LAMBDA { return load(buffer_ + i); });
-  }
+  FASTOPS_INLINE void flush() { write(run_, buffer_, std::exchange(length_, 0)); }
 
   Out* out_;
   const Out* base_;

@@ -70,6 +70,10 @@ def _is_opaque(node: Node) -> bool:
     return target.namespace not in ("aten", "prims") or _is_matmul(node) or target in fallbacks
 
 
+def _is_backward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
 def _readers(node: Node) -> Iterator[Node]:
     """The users of `node`, looking through views."""
     for user in node.users:
@@ -82,7 +86,10 @@ def _is_stored(node: Node) -> bool:
 
 def is_read_unrounded(node: Node) -> bool:
     """Whether Inductor may hand the 16-bit `node` to a fused op in float32, before it overflows."""
-    return value(node).dtype in HALVES and not all(map(_is_opaque, _readers(node)))
+    return value(node).dtype in HALVES and any(
+        not _is_opaque(reader) and _is_backward(reader) == _is_backward(node)
+        for reader in _readers(node)
+    )
 
 
 def _base(node: Node) -> Node:
@@ -99,15 +106,11 @@ def is_in_memory(node: Node) -> bool:
 
 def _has_neighbour(x: Node, own: Sequence[Node]) -> bool:
     """Whether a kernel of Inductor's writes or reads `x` in the same pass, forward or backward."""
-
-    def is_backward(node: Node) -> bool:
-        return node.meta.get("partitioner_tag") == "is_backward"
-
     source = _base(x)
     return any(
         not _is_opaque(node)
         and isinstance(node.meta.get("val"), torch.Tensor)
-        and is_backward(node) == is_backward(own[0])
+        and _is_backward(node) == _is_backward(own[0])
         and node not in own
         and not (node.target is CAST and node is not source and set(node.users) <= set(own))
         for node in (source, *_readers(source))

@@ -44,9 +44,18 @@ def backend(request, monkeypatch):
         yield Backend(request.param, request.param, many=8 if request.param == "cpu" else 70)
         return
     pytest.importorskip("triton")
-    from fastops._cuda import launcher
+    from fastops._cuda import grouping, launcher, segment_plan
 
     monkeypatch.setattr(launcher, "hardware", lambda device: launcher.Hardware(4, False))
+    # The interpreter's time goes by the number of programs, so these get larger tiles.
+    choose = segment_plan.choose
+
+    def choose_larger(*work):
+        tile = choose(*work)
+        return tile._replace(rows=8 * tile.rows, columns=4 * tile.columns, pieces=4)
+
+    monkeypatch.setattr(segment_plan, "choose", choose_larger)
+    monkeypatch.setattr(grouping, "_QUERIES", 512)
     with torch.library._scoped_library("fastops", "IMPL") as library, warnings.catch_warnings():
         # Torch warns of the override, and NumPy of every NaN.
         warnings.simplefilter("ignore")

@@ -23,8 +23,9 @@ from .launcher import VECTOR_BYTES, Launch
 _RUN = 1024
 _LONGEST_LONE_RUN = 4096
 _MOST_RUNS = 64
+_QUERIES = 16  # of a program that counts
 # Up to these, the starts cost less than a launch of their own.
-_CHEAP_COMPARISONS = 1 << 25
+_CHEAP_COMPARISONS = 1 << 24
 _CHEAP_SEARCHES = 1 << 19
 
 
@@ -54,7 +55,8 @@ def _write_rows(
 @triton.jit(do_not_specialize=["n", "rows", "skip"])
 def _count_smaller(
     index, keys, starts, order, n, stride, rows, skip, WRAPS: tl.constexpr, BITS: tl.constexpr,
-    KEY: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
+    KEY: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, TOGETHER: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Sorts each run into `keys`. With only one run, it can fill `order` and `starts` too."""
     take_turn(OVERLAPS)
@@ -67,10 +69,11 @@ def _count_smaller(
     begin = tl.where(first < n, first & ~in_run, 0)
 
     smaller = tl.zeros((QUERIES, BLOCK), tl.int32)
-    for offset in range(0, tl.minimum(n - begin, 1 << BITS), BLOCK):
-        other = offset + tl.arange(0, BLOCK)[None, :]
-        other_row, _ = _rows_at(index, begin + other, n, stride, rows, skip, WRAPS)
-        smaller += ((other_row.to(KEY) << BITS) + other < key[:, None]).to(tl.int32)
+    for offset in range(0, tl.minimum(n - begin, 1 << BITS), TOGETHER * BLOCK):
+        for i in tl.static_range(TOGETHER):
+            other = offset + i * BLOCK + tl.arange(0, BLOCK)[None, :]
+            other_row, _ = _rows_at(index, begin + other, n, stride, rows, skip, WRAPS)
+            smaller += ((other_row.to(KEY) << BITS) + other < key[:, None]).to(tl.int32)
     place = begin + tl.sum(smaller, 1)
 
     if keys is not None:
@@ -89,8 +92,8 @@ def _search_runs(
 ):  # fmt: skip
     """Fills those of `merged`, `starts` and `order` that are given. `positions` is n or 0."""
     take_turn(OVERLAPS)
-    query = tl.program_id(0).to(INDEX) * QUERIES + tl.arange(0, QUERIES)[None, :]
-    run = tl.arange(0, RUNS)[:, None]
+    query = tl.program_id(0).to(INDEX) * QUERIES + tl.arange(0, QUERIES)[:, None]
+    run = tl.arange(0, RUNS)[None, :]
     is_position = query < positions
     key = tl.load(keys + query, is_position, 0)
     # Of equal rows, those in earlier runs go first.
@@ -99,14 +102,14 @@ def _search_runs(
     target = tl.where(is_position, target, (query - positions).to(key.dtype) << BITS)
 
     length = tl.minimum(n - run * run_length, run_length)
-    smaller = tl.zeros((RUNS, QUERIES), INDEX)
+    smaller = tl.zeros((QUERIES, RUNS), INDEX)
     step = first_step
     while step > 0:
         exists = smaller + step <= length
         last = tl.load(keys + run * run_length + (smaller + step - 1), exists, 0)
         smaller += tl.where(exists & (last < target), step, 0)
         step //= 2
-    place = tl.sum(smaller, 0, keep_dims=True)
+    place = tl.sum(smaller, 1, keep_dims=True)
 
     if merged is not None:
         tl.store(merged + place, key, is_position)
@@ -160,12 +163,13 @@ def _plan(
     run = _LONGEST_LONE_RUN if n <= _LONGEST_LONE_RUN else _RUN
     bits, runs = run.bit_length() - 1, cdiv(n, run)
     dtype = _holding((rows + 2) << bits, torch.int32)
-    starts_early = rows * n <= _CHEAP_COMPARISONS if runs == 1 else rows * runs <= _CHEAP_SEARCHES
-    block = 32 if n <= 128 else 1024
-    queries = 128 if n <= 128 else 16
+    if runs == 1:
+        starts_early = rows * max(n, _RUN) <= _CHEAP_COMPARISONS
+    else:
+        starts_early = rows * runs <= _CHEAP_SEARCHES
     arguments = {"BITS": bits, "KEY": tl.int32 if dtype == torch.int32 else tl.int64}
-    arguments |= {"QUERIES": queries, "BLOCK": block}
-    programs = cdiv(n + (starts_early and runs == 1) * (rows + 1), queries)
+    arguments |= {"QUERIES": _QUERIES, "BLOCK": 128, "TOGETHER": 1 if n <= 128 else 8}
+    programs = cdiv(n + (starts_early and runs == 1) * (rows + 1), _QUERIES)
     return _Plan(
         dtype,
         bind(_count_smaller, programs, 4, device, reading | arguments),

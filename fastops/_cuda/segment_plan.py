@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
 def choose(outer: int, inner: int, itemsize: int, vector: int, terms_per_row: float) -> Tiling:
     """Tuned on an H100."""
     if _is_across_rows(outer, inner):
-        return Tiling(256, min(next_power_of_2(outer * inner), 4), 2, 4, True, 16)
+        return Tiling(128, min(next_power_of_2(outer * inner), 4), 2, 4, True, 16)
     columns = min(next_power_of_2(outer * inner), WARP * vector, 128)
     together = 2 if terms_per_row < 2 else 4
     return Tiling(2 * WARP * vector // columns, columns, together, 2, False, 32)
@@ -98,7 +98,7 @@ def _plan(
         "anchors": anchors,
         "chunk": chunk,
         "columns": columns,
-        "inner": inner,
+        "inner": inner if outer > 1 else None,
         "MEAN": mean,
         "COLUMNS": tile.columns,
         "VECTOR": vector,
@@ -106,6 +106,7 @@ def _plan(
     }
     arguments = shared | {
         "n": n,
+        "sources": terms,
         "tasks": tasks,
         "x_strides": tuple(strides),
         "source_stride": source.strides[0] if source else 0,

@@ -13,7 +13,7 @@ from .arithmetic import divide
 from .indices import as_row, assert_in_range, take_turn
 
 # Edge counts change from call to call, and must not cause a compile.
-_VARYING = ["rows", "n", "anchors", "chunk", "tasks"]
+_VARYING = ["rows", "n", "anchors", "chunk", "tasks", "sources"]
 
 
 @triton.jit
@@ -37,7 +37,6 @@ def _sum_terms(
     """For each row of a tile, the sum of every `STEP`th term from `begin` to `end`."""
     x, x_stride, n, order, source, source_stride, weight, weight_stride, in_columns = terms
     total = tl.zeros((begin + in_columns).shape, TOTAL)
-    in_range = begin == begin
     for done in range(0, tl.max(end - begin), TOGETHER * STEP):
         # Each kind of load is issued for all the terms before the next kind needs it.
         lives, positions, slices, values = (), (), (), ()
@@ -53,7 +52,6 @@ def _sum_terms(
                 slices += (as_row(index, lives[i], n, WRAPS),)
         for i in tl.static_range(TOGETHER):
             row, exists = slices[i]
-            in_range &= exists == lives[i]
             value = tl.load(x + row.to(begin.dtype) * x_stride, exists & in_columns, 0).to(MATH)
             if weight is not None:
                 value *= tl.load(weight + positions[i] * weight_stride, lives[i], 0).to(MATH)
@@ -62,16 +60,36 @@ def _sum_terms(
         for i in tl.static_range(2, TOGETHER, 2):
             block += values[i] + values[i + 1]
         total += block.to(TOTAL)
-    if source is not None:
-        assert_in_range(in_range)
     return total
 
 
 @triton.jit
-def _store_rows(out, base, row, column, rows, inner, total, length, mask, MEAN: tl.constexpr):
+def _check_sources(source, stride, sources, n, task, tasks, WRAPS: tl.constexpr):
+    """A task's share. To check on the way, Triton would walk the terms a second time."""
+    BLOCK: tl.constexpr = 128
+    for first in range(task * BLOCK, sources, tasks * BLOCK):
+        position = first + tl.arange(0, BLOCK)
+        live = position < sources
+        _, exists = as_row(tl.load(source + position * stride, live, 0), live, n, WRAPS)
+        assert_in_range(exists == live)
+
+
+@triton.jit
+def _split(column, inner):
+    """A column's outer and inner index. `inner` is None if there is one outer index."""
+    if inner is None:
+        return 0, column
+    else:
+        return column // inner, column % inner
+
+
+@triton.jit
+def _store_rows(out, base, row, column, extents, total, length, mask, MEAN: tl.constexpr):
+    rows, columns, inner = extents
     if MEAN:
         total = divide(total, tl.maximum(length, 1).to(total.dtype))
-    offset = (column // inner * rows + row) * inner + column % inner
+    outer, within = _split(column, inner)
+    offset = (outer * rows + row) * (columns if inner is None else inner) + within
     if base is not None:
         total += tl.load(base + offset, mask).to(total.dtype)
     tl.store(out + offset, total, mask)
@@ -80,8 +98,9 @@ def _store_rows(out, base, row, column, rows, inner, total, length, mask, MEAN: 
 @triton.jit(do_not_specialize=_VARYING)
 def sum_segments(
     x, starts, order, source, weight, base, out, pieces,
-    rows, n, anchors, chunk, tasks, columns, inner, x_strides, source_stride, weight_strides,
-    head_width, WRAPS: tl.constexpr, MEAN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    rows, n, sources, anchors, chunk, tasks, columns, inner, x_strides, source_stride,
+    weight_strides, head_width,
+    WRAPS: tl.constexpr, MEAN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     TOGETHER: tl.constexpr, ROWS_FIRST: tl.constexpr, ACROSS_ROWS: tl.constexpr,
     VECTOR: tl.constexpr, MATH: tl.constexpr, TOTAL: tl.constexpr, INDEX: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -94,17 +113,20 @@ def sum_segments(
         tiles = tl.cdiv(columns, COLUMNS)
         tile, task = tl.program_id(0) % tiles, tl.program_id(0) // tiles
     task = task.to(INDEX)
-    # Triton lays threads along the last axis.
-    ROW_AXIS: tl.constexpr = 1 if ACROSS_ROWS else 0
+    # Where it sees no contiguous axis, Triton lays threads along the first.
+    ROW_AXIS: tl.constexpr = 0 if ACROSS_ROWS else 1
     lane = tl.expand_dims(tl.arange(0, ROWS), 1 - ROW_AXIS)
     column = tile.to(INDEX) * COLUMNS + tl.expand_dims(tl.arange(0, COLUMNS), ROW_AXIS)
 
     # Rounding changes nothing, but shows the compiler the alignment.
-    columns, inner = columns // VECTOR * VECTOR, inner // VECTOR * VECTOR
+    columns = columns // VECTOR * VECTOR
+    if inner is not None:
+        inner = inner // VECTOR * VECTOR
     outer_stride, x_stride = x_strides[0] // VECTOR * VECTOR, x_strides[1] // VECTOR * VECTOR
-    x += column // inner * outer_stride + column % inner * x_strides[2]
+    outer, within = _split(column, inner)
+    x += outer * outer_stride + within * x_strides[2]
     if head_width is not None:
-        weight += column % inner // head_width * weight_strides[1]
+        weight += within // head_width * weight_strides[1]
     in_columns = column < columns
     terms = x, x_stride, n, order, source, source_stride, weight, weight_strides[0], in_columns
 
@@ -115,7 +137,7 @@ def sum_segments(
         end = tl.where(length > chunk, begin, begin + length)
         total = _sum_terms(terms, begin, end, 1, WRAPS, TOGETHER, MATH, TOTAL).to(MATH)
         mask = (row < rows) & (length <= chunk) & in_columns
-        _store_rows(out, base, row, column, rows, inner, total, length, mask, MEAN)
+        _store_rows(out, base, row, column, (rows, columns, inner), total, length, mask, MEAN)
     elif pieces is not None:
         anchor = task * chunk
         start, stop, _ = _row_at(starts, rows, anchor)
@@ -125,6 +147,9 @@ def sum_segments(
             parts = _sum_terms(terms, first, last, ROWS, WRAPS, TOGETHER, MATH, TOTAL)
             piece = tl.sum(parts, ROW_AXIS, keep_dims=True)
             tl.store(pieces + task * columns + column, piece, in_columns)
+    if source is not None:  # noqa: SIM102  (the first test is the compiler's)
+        if tile == 0:
+            _check_sources(source, source_stride, sources, n, task, tasks, WRAPS)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -135,18 +160,20 @@ def add_pieces(
 ):  # fmt: skip
     """One program for each anchor and tile of columns. That of a hot row's first anchor works."""
     take_turn(OVERLAPS)
+    columns = columns // VECTOR * VECTOR
+    if inner is not None:
+        inner = inner // VECTOR * VECTOR
     tiles = tl.cdiv(columns, COLUMNS)
     first = (tl.program_id(0) // tiles).to(INDEX)
     start, stop, row = _row_at(starts, rows, first * chunk)
     if (stop - start > chunk) & (first * chunk - start < chunk):
-        columns, inner = columns // VECTOR * VECTOR, inner // VECTOR * VECTOR
         column = (tl.program_id(0) % tiles).to(INDEX) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        last = tl.cdiv(stop, chunk).to(INDEX)
+        last, in_columns = tl.cdiv(stop, chunk).to(INDEX), column < columns
         total = tl.zeros((PIECES, COLUMNS), tl.float64)
         for done in range(first, last, PIECES):
             anchor = done + tl.arange(0, PIECES)[:, None]
-            mask = (anchor < last) & (column < columns)
+            mask = (anchor < last) & in_columns
             total += tl.load(pieces + anchor * columns + column, mask, 0).to(tl.float64)
         whole = tl.sum(total, 0, keep_dims=True).to(pieces.dtype.element_ty)
         length = stop - start
-        _store_rows(out, base, row, column, rows, inner, whole, length, column < columns, MEAN)
+        _store_rows(out, base, row, column, (rows, columns, inner), whole, length, in_columns, MEAN)

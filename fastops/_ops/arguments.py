@@ -1,5 +1,6 @@
 """Checks that the families share. The exception types are those that torch raises."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -17,6 +18,10 @@ def math_dtype(dtype: torch.dtype) -> torch.dtype:
 def is_surely(claim: bool | torch.SymBool) -> bool:
     """False for a claim about a size that data decide, while a graph is traced."""
     return claim if isinstance(claim, bool) else claim.node.guard_or_false("", 0)
+
+
+def differ(sizes: Sequence[int], others: Sequence[int]) -> bool:
+    return len(sizes) != len(others) or any(map(is_surely, map(operator.ne, sizes, others)))
 
 
 def check_float(op: str, name: str, dtype: torch.dtype) -> None:

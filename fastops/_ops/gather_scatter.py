@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import FLOATS, check_size, is_surely, math_dtype
+from .arguments import FLOATS, check_size, differ, is_surely, math_dtype
 from .registry import Operator, define_kernel
 from .segments import FAMILY, as_vector, check_index, map_batch, resized, sum_by_index
 
@@ -87,8 +87,8 @@ class _GatherScatter(Operator):
             )
         if weight is not None:
             per_edge = resized(x, 0, src.numel())
-            pairs = zip(weight.shape[: _head_axes(weight) + 1], per_edge, strict=False)
-            fits = 0 < weight.dim() <= x.dim() and not any(is_surely(a != b) for a, b in pairs)
+            axes = _head_axes(weight) + 1
+            fits = weight.dim() <= x.dim() and not differ(weight.shape[:axes], per_edge[:axes])
             if not fits or weight.device != x.device:
                 raise RuntimeError(
                     f"fastops.gather_scatter: weight must have the first sizes of {per_edge}, on "

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import FLOATS, check_size, is_surely, math_dtype, wrap_dim
+from .arguments import FLOATS, check_size, differ, is_surely, math_dtype, wrap_dim
 from .registry import Operator
 from .segments import as_vector, check_index, check_values, map_batch, resized, sum_by_index
 
@@ -74,11 +74,11 @@ class _IndexSelectBackward(Operator):
     def check(self, grad: Tensor, sizes: Sequence[int], dim: int, index: Tensor) -> tuple[Any, ...]:
         check_index(self.name, "index", index, grad.device, vector=True)
         dim = wrap_dim(self.name, dim, len(sizes))
-        for size in sizes:
-            check_size(self.name, "each of sizes", size)
-        expected = [index.numel() if axis == dim else size for axis, size in enumerate(sizes)]
-        pairs = zip(grad.shape or [1], expected or [index.numel()], strict=False)
-        if grad.dim() != len(sizes) or any(is_surely(a != b) for a, b in pairs):
+        expected = list(sizes)
+        if sizes:
+            check_size(self.name, "sizes[dim]", sizes[dim])
+            expected[dim] = index.numel()
+        if differ(grad.shape, expected) or (not sizes and is_surely(index.numel() != 1)):
             raise RuntimeError(
                 f"fastops.index_select_backward: grad must have shape {expected}, for sizes "
                 f"{list(sizes)}, dim {dim} and {index.numel()} indices, but has {list(grad.shape)}"
@@ -133,8 +133,7 @@ class _EmbeddingBackward(Operator):
     ) -> tuple[Any, ...]:
         check_index(self.name, "indices", indices, grad.device, vector=False)
         check_size(self.name, "num_weights", rows)
-        pairs = zip(grad.shape, indices.shape, strict=False)
-        if grad.dim() != indices.dim() + 1 or any(is_surely(a != b) for a, b in pairs):
+        if grad.dim() == 0 or differ(grad.shape[:-1], indices.shape):
             raise RuntimeError(
                 f"fastops.embedding_backward: grad must have the shape of indices, "
                 f"{list(indices.shape)}, and one more axis, but has {list(grad.shape)}"
@@ -193,7 +192,8 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 def index_select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: Tensor) -> Tensor:
     """`torch.zeros(sizes).index_add(dim, index, grad)`, in a fixed order and rounded once."""
-    return _index_select_backward.op(grad, sizes, dim, index)
+    call = _index_select_backward if type(index) is Tensor else _index_select_backward.op
+    return call(grad, sizes, dim, index)
 
 
 def embedding_backward(

@@ -152,7 +152,7 @@ class Operator:
         )
 
     def __call__(self, x: Tensor, *options: Any) -> Tensor:
-        """`self.op`, for an op of one tensor. Dispatch would be half of a small call."""
+        """`self.op`, if x alone can need dispatch, which would be half of a small call."""
         if not torch.compiler.is_compiling() and _needs_no_dispatch(x):
             return self._on_backend(x, *options)
         return self.op(x, *options)

@@ -237,7 +237,7 @@ OPS = [
         takes_0d=False,
     ),
     Op("bias_grad", _stock_bias_grad, _bias_grad_arguments, _bias_grad_scale, takes_0d=False),
-    _index_op("index_select", _spell_index_select, torch.index_select, True, kernels=()),
+    _index_op("index_select", _spell_index_select, torch.Tensor.index_select, True, kernels=()),
     _index_op(
         "index_select_backward", _spell_index_select_backward, _stock_index_select_backward, True
     ),

@@ -103,8 +103,9 @@ def test_vmap_over_0d_examples(op, device):
     if not op.takes_0d:
         pytest.skip("needs an axis")
     args = op.sample((3, 1), -1, device=device)
-    actual = torch.vmap(_of_tensors(op, args))(*(t.flatten() for t in tensors(args)))
-    torch.testing.assert_close(actual, op.stock(*args).flatten())
+    examples = [t.flatten() for t in tensors(args)]
+    expected = torch.stack(list(map(_of_tensors(op.stock, args), *examples)))
+    torch.testing.assert_close(torch.vmap(_of_tensors(op, args))(*examples), expected)
 
 
 def test_vmap_runs_our_kernel(op, device):

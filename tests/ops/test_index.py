@@ -297,7 +297,7 @@ _X, _I = torch.zeros(3, 4), torch.tensor([0, 1, 1])
             RuntimeError,
             r"grad .*\[3, 4\]",
         ),
-        (lambda: fastops.index_select_backward(_X, (-1, 4), 0, _I), RuntimeError, "sizes .* -1"),
+        (lambda: fastops.index_select_backward(_X, (-1, 4), 0, _I), RuntimeError, "sizes.* -1"),
         (lambda: fastops.embedding_backward(_X, _I[:2], 3), RuntimeError, r"grad .* \[3, 4\]"),
         (lambda: fastops.embedding_backward(_X, _I, 3, 3), IndexError, "padding_idx .* is 3"),
         (lambda: fastops.embedding_backward(_X, _I, 3, -2), IndexError, "padding_idx .* is -2"),

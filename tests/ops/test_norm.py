@@ -311,3 +311,24 @@ def test_edits_between_forward_and_backward():
 def test_bad_arguments(device, call, error, message):
     with pytest.raises(error, match=message):
         call(torch.randn(2, 3, device=device))
+
+
+def test_the_gradient_of_an_overflowing_norm_over_axes_that_are_apart(backend):
+    x = torch.full((4, 4), 3e4, dtype=torch.float16, device=backend.device)[:, :3].requires_grad_()
+    (grad,) = torch.autograd.grad(fastops.p_norm(x), x)
+    torch.testing.assert_close(grad, torch.full_like(grad, 12**-0.5))
+
+
+def test_torch_func_passes_the_gradient_through_a_norm_equal_to_eps():
+    grad = torch.func.grad(lambda x: fastops.normalize(x, 2, 0, 5.0).sum())(torch.tensor([3.0, 4]))
+    torch.testing.assert_close(grad, torch.tensor([0.032, -0.024]))
+
+
+def test_sizes_that_depend_on_the_data():
+    def function(x):
+        kept = x[x[:, 0] > 0]
+        norms = fastops.p_norm(kept, math.inf, 0), fastops.normalize(kept.T)
+        return *norms, fastops.bias_add(kept.T, x[0], 0)
+
+    x = torch.randn(20, 3)
+    assert_same(torch.compile(function, fullgraph=True)(x), function(x))

@@ -52,9 +52,9 @@ def test_plain_sums(device):
 
     x, y = torch.randn(4, 6, 10, device=device), torch.randn(7, 9, device=device).half()
     assert check(function, x, y).kernels == ["_bias_grad"] * 2 + [
-        "bias_grad",
+        "_bias_grad_as",
         "_bias_grad",
-        "bias_grad",
+        "_bias_grad_as",
     ]
 
 

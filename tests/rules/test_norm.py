@@ -160,3 +160,20 @@ def test_default_settings_on_the_cpu():
     inputs = [torch.randn(2, 500, 1000, requires_grad=True) for _ in range(3)]
     # The forward of the first and the backward of the second are where Inductor is slow.
     assert check(function, *inputs, force=False).kernels == ["_p_norm", "_p_norm_gradient"]
+
+
+def test_a_float16_norm_that_inductor_never_rounds_does_not_overflow(device):
+    x = torch.full((4000, 4), 2000.0, dtype=torch.float16, device=device)
+    compiled = compile_and_run(lambda x: (x / x.norm(dim=0), x.sum(0) / 4000), x)
+    assert sorted(compiled.kernels) == ["_bias_grad", "_p_norm"]
+    torch.testing.assert_close(compiled.results, [torch.full_like(x, 4000**-0.5), x[0]])
+
+
+def test_the_gradient_of_a_norm_of_widened_values(device):
+    x = torch.randn(6, 10, dtype=torch.bfloat16, device=device, requires_grad=True)
+    assert check(lambda x: x.float().norm(dim=1), x).kernels == ["_p_norm", "_p_norm_backward"]
+
+
+def test_a_hand_written_norm_over_an_empty_axis_is_left_alone():
+    compiled = compile_and_run(lambda x: x.abs().pow(-1).sum(1).pow(-1), torch.ones(3, 0))
+    assert compiled.results[0].isposinf().all()
