@@ -52,7 +52,9 @@ def backend(request, monkeypatch):
 
     def choose_larger(*work):
         tile = choose(*work)
-        return tile._replace(rows=8 * tile.rows, columns=4 * tile.columns, pieces=4)
+        return tile._replace(
+            rows=tile.rows * (1 if tile.sparse else 8), columns=4 * tile.columns, pieces=4
+        )
 
     monkeypatch.setattr(segment_plan, "choose", choose_larger)
     monkeypatch.setattr(grouping, "_QUERIES", 512)

@@ -56,6 +56,17 @@ def cases(device: str) -> list[Model]:
     ]
 
 
+def _wall_us(step: Callable[[], object], device: str) -> float:
+    # As in training, the host may run ahead of the GPU from one step to the next.
+    steps = 10 if device == "cuda" else 1
+
+    def train() -> None:
+        for _ in range(steps):
+            step()
+
+    return timing.wall_times({"train": [train]}, device == "cuda")["train"] / steps
+
+
 def _kernel_us(step: Callable[[], object]) -> float:
     """How long the GPU is busy. Kernels that overlap count once."""
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recording:
@@ -91,7 +102,7 @@ def measure(model: Model, device: str) -> ModelResult:
         with _switches.all_disabled() if arm == "compile" else contextlib.nullcontext():
             errors[arm] = ((flat(run()) - expected).norm() / expected.norm()).item()
             kernels[arm] = kernels_run(run)
-            arms[arm] = {"wall_us": timing.wall_times({arm: [run]}, device == "cuda")[arm]}
+            arms[arm] = {"wall_us": _wall_us(run, device)}
             if device == "cuda":
                 arms[arm]["kernel_us"] = statistics.median(_kernel_us(run) for _ in range(3))
                 torch.cuda.reset_peak_memory_stats()

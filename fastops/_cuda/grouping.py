@@ -21,12 +21,14 @@ from .indices import as_row, assert_in_range, bind, take_turn
 from .launcher import VECTOR_BYTES, Launch
 
 _RUN = 1024
-_LONGEST_LONE_RUN = 4096
+_LONGEST_LONE_RUN = 2048
 _MOST_RUNS = 64
 _QUERIES = 16  # of a program that counts
 # Up to these, the starts cost less than a launch of their own.
 _CHEAP_COMPARISONS = 1 << 24
 _CHEAP_SEARCHES = 1 << 19
+_WIDE_SEARCHES = 1 << 17
+_TINY = 32
 
 
 @triton.jit
@@ -88,7 +90,8 @@ def _count_smaller(
 @triton.jit(do_not_specialize=["n", "positions", "rows", "run_length", "first_step"])
 def _search_runs(
     keys, merged, starts, order, n, positions, rows, run_length, first_step, BITS: tl.constexpr,
-    INDEX: tl.constexpr, QUERIES: tl.constexpr, RUNS: tl.constexpr, OVERLAPS: tl.constexpr,
+    INDEX: tl.constexpr, QUERIES: tl.constexpr, RUNS: tl.constexpr, WAYS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Fills those of `merged`, `starts` and `order` that are given. `positions` is n or 0."""
     take_turn(OVERLAPS)
@@ -105,10 +108,13 @@ def _search_runs(
     smaller = tl.zeros((QUERIES, RUNS), INDEX)
     step = first_step
     while step > 0:
-        exists = smaller + step <= length
-        last = tl.load(keys + run * run_length + (smaller + step - 1), exists, 0)
-        smaller += tl.where(exists & (last < target), step, 0)
-        step //= 2
+        passed = tl.zeros_like(smaller)
+        for way in tl.static_range(1, WAYS):
+            exists = smaller + way * step <= length
+            last = tl.load(keys + run * run_length + (smaller + way * step - 1), exists, 0)
+            passed += (exists & (last < target)).to(INDEX)
+        smaller += passed * step
+        step //= WAYS
     place = tl.sum(smaller, 1, keep_dims=True)
 
     if merged is not None:
@@ -140,19 +146,25 @@ def _plan(
     def search(positions: int, with_starts: bool, run_length: int, bits: int) -> Launch:
         runs = next_power_of_2(cdiv(n, run_length))
         queries = max(256 // runs, 32)
+        count = positions + with_starts * (rows + 1)
+        # A wider search takes more loads, but waits for fewer.
+        ways = (
+            8 if count * runs <= _WIDE_SEARCHES else 4 if count * runs <= 4 * _WIDE_SEARCHES else 2
+        )
+        way_bits = ways.bit_length() - 1
         arguments = {
             "n": n,
             "positions": positions,
             "rows": rows,
             "run_length": run_length,
-            "first_step": next_power_of_2(run_length + 1) // 2,
+            "first_step": ways ** ((run_length.bit_length() - 1) // way_bits),
             "BITS": bits,
             "INDEX": tl.int32 if n + rows < 2**30 else tl.int64,
             "QUERIES": queries,
             "RUNS": runs,
+            "WAYS": ways,
         }
-        programs = cdiv(positions + with_starts * (rows + 1), queries)
-        return bind(_search_runs, programs, 8, device, arguments)
+        return bind(_search_runs, cdiv(count, queries), 8, device, arguments)
 
     if n > _MOST_RUNS * _RUN:
         write = bind(_write_rows, cdiv(n, 1024), 4, device, reading | {"QUERIES": 1024})
@@ -164,12 +176,14 @@ def _plan(
     bits, runs = run.bit_length() - 1, cdiv(n, run)
     dtype = _holding((rows + 2) << bits, torch.int32)
     if runs == 1:
-        starts_early = rows * max(n, _RUN) <= _CHEAP_COMPARISONS
+        starts_early = rows * (n if n <= _TINY else max(n, _RUN)) <= _CHEAP_COMPARISONS
     else:
         starts_early = rows * runs <= _CHEAP_SEARCHES
     arguments = {"BITS": bits, "KEY": tl.int32 if dtype == torch.int32 else tl.int64}
-    arguments |= {"QUERIES": _QUERIES, "BLOCK": 128, "TOGETHER": 1 if n <= 128 else 8}
-    programs = cdiv(n + (starts_early and runs == 1) * (rows + 1), _QUERIES)
+    # For a few keys, each thread takes a query and no thread waits for another.
+    queries, block, together = (128, 1, 16) if n <= _TINY else (_QUERIES, 128, 8)
+    arguments |= {"QUERIES": queries, "BLOCK": block, "TOGETHER": together}
+    programs = cdiv(n + (starts_early and runs == 1) * (rows + 1), queries)
     return _Plan(
         dtype,
         bind(_count_smaller, programs, 4, device, reading | arguments),

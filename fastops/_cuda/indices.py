@@ -11,10 +11,10 @@ from . import launcher
 
 @triton.jit
 def take_turn(OVERLAPS: tl.constexpr):
-    """Lets the next kernel get ready, and waits for the last. Goes before any access to memory."""
+    """Waits for the last kernel, and lets the next one get ready."""
     if OVERLAPS:
-        gdc_launch_dependents()
         gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit

@@ -17,21 +17,26 @@ from .tiling import WARP
 
 
 class Tiling(NamedTuple):
+    """As `segments.Constants` describes them."""
+
     rows: int
     columns: int
-    together: int  # terms of a row that are in flight at once
+    together: int
     warps: int
-    rows_first: bool  # neighbouring programs share their columns, and not their rows
+    rows_first: bool
     pieces: int  # the most programs for each multiprocessor that hot rows get
+    span: int = 0  # if more than `rows`
+    sparse: bool = False
 
 
 def choose(outer: int, inner: int, itemsize: int, vector: int, terms_per_row: float) -> Tiling:
     """Tuned on an H100."""
     if _is_across_rows(outer, inner):
-        return Tiling(128, min(next_power_of_2(outer * inner), 4), 2, 4, True, 16)
+        return Tiling(256, min(next_power_of_2(outer * inner), 4), 2, 8, True, 16)
     columns = min(next_power_of_2(outer * inner), WARP * vector, 128)
-    together = 2 if terms_per_row < 2 else 4
-    return Tiling(2 * WARP * vector // columns, columns, together, 2, False, 32)
+    if terms_per_row < 1 and columns == 128:
+        return Tiling(4, columns, 2, 2, False, 16, 32, True)
+    return Tiling(2 * WARP * vector // columns, columns, 2, 2, False, 32)
 
 
 def _is_across_rows(outer: int, inner: int) -> bool:
@@ -87,44 +92,41 @@ def _plan(
     most_anchors = cdiv(tile.pieces * launcher.hardware(device).multiprocessors, tiles)
     chunk = max(cdiv(terms, most_anchors), 8 * tile.together, 32)
     anchors = cdiv(terms, chunk) if terms > chunk else 0
-    tasks = anchors + cdiv(rows, tile.rows)
+    span = tile.span or tile.rows
+    tasks = anchors + cdiv(rows, span)
 
-    extents = [max(rows + tile.rows, anchors) * (columns + tile.columns), terms]
+    extents = [max(rows + span, anchors + 256) * (columns + tile.columns), terms, n]
     for operand in filter(None, (x, source, weight)):
         extents.append(sum(map(math.prod, zip(operand.shape, operand.strides, strict=True))))
-    is_half = x.dtype.itemsize == 2 and dtype.itemsize == 2
-    shared = {
-        "rows": rows,
-        "anchors": anchors,
-        "chunk": chunk,
-        "columns": columns,
-        "inner": inner if outer > 1 else None,
-        "MEAN": mean,
-        "COLUMNS": tile.columns,
-        "VECTOR": vector,
-        "INDEX": tl.int32 if max(extents) < 2**30 else tl.int64,
-    }
+    constants = segments.Constants(
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        SPAN=span,
+        TOGETHER=tile.together,
+        SPARSE=tile.sparse,
+        ROWS_FIRST=tile.rows_first,
+        ROW_AXIS=0 if _is_across_rows(outer, inner) else 1,
+        VECTOR=vector,
+        WRAPS=wraps,
+        MEAN=mean,
+        MATH=tl.float64 if dtype == torch.float64 else tl.float32,
+        TOTAL=tl.float32 if x.dtype.itemsize == 2 else tl.float64,
+        INDEX=tl.int32 if max(extents) < 2**30 else tl.int64,
+    )
+    shared = {"rows": rows, "chunk": chunk, "columns": columns, "K": constants}
+    shared["inner"] = inner if outer > 1 else None
     arguments = shared | {
         "n": n,
         "sources": terms,
+        "anchors": anchors,
         "tasks": tasks,
         "x_strides": tuple(strides),
         "source_stride": source.strides[0] if source else 0,
         "weight_strides": tuple(weight.strides) if weight else (0, 0),
         "head_width": inner // weight.shape[1] if weight and weight.shape[1] > 1 else None,
-        "WRAPS": wraps,
-        "ROWS": tile.rows,
-        "TOGETHER": tile.together,
-        "ROWS_FIRST": tile.rows_first,
-        "ACROSS_ROWS": _is_across_rows(outer, inner),
-        "MATH": tl.float64 if dtype == torch.float64 else tl.float32,
-        "TOTAL": tl.float32 if is_half else tl.float64,
     }
     first = bind(segments.sum_segments, tasks * tiles, tile.warps, device, arguments)
-    if not anchors:
-        return _Plan(first, None, 0)
-    shared["PIECES"] = max(min(2048 // tile.columns, 256), 1)
-    second = bind(segments.add_pieces, anchors * tiles, 4, device, shared)
+    second = bind(segments.add_pieces, anchors * tiles, 4, device, shared) if anchors else None
     return _Plan(first, second, anchors * columns)
 
 

@@ -1,10 +1,15 @@
 """The kernels that sum the slices of each group into one slice of the result.
 
-A column is one element of a slice. A program takes a tile of rows by columns, and walks the rows'
-terms side by side. A row of more than `chunk` terms is hot. It is cut at the multiples of `chunk`,
-its anchors, into pieces that have programs of their own; the first piece takes the terms before
-its anchor too. A second launch adds up the pieces.
+A column is one element of a slice. A program has a tile of columns, and `ROWS` lanes. A row is
+
+- short: it takes one lane, and walks its terms side by side with its neighbours;
+- long, if far longer than its neighbours: it takes all the lanes in turn; or
+- hot, with more than `chunk` terms: it is cut at the multiples of `chunk`, its anchors, into
+  pieces that have programs of their own. The first piece takes the terms before its anchor too.
+  A second launch adds up the pieces.
 """
+
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
@@ -16,9 +21,26 @@ from .indices import as_row, assert_in_range, take_turn
 _VARYING = ["rows", "n", "anchors", "chunk", "tasks", "sources"]
 
 
+@dataclass(frozen=True)
+class Constants:
+    ROWS: int
+    COLUMNS: int
+    SPAN: int  # rows of one program
+    TOGETHER: int  # terms of a lane that are in flight at once
+    SPARSE: bool  # most rows are empty, and get no lane
+    ROWS_FIRST: bool  # neighbouring programs share their columns, and not their rows
+    ROW_AXIS: int  # where it sees no contiguous axis, Triton lays threads along axis 0
+    VECTOR: int
+    WRAPS: bool
+    MEAN: bool
+    MATH: tl.dtype
+    TOTAL: tl.dtype
+    INDEX: tl.dtype
+
+
 @triton.jit
 def _row_at(starts, rows, position):
-    """Where the row that holds `position` starts and ends, and that row."""
+    """Where the row that holds `position` starts and stops, and that row."""
     WAYS: tl.constexpr = 64
     row, span = tl.zeros((), tl.int64), rows.to(tl.int64) + 1
     while span > 1:
@@ -30,48 +52,8 @@ def _row_at(starts, rows, position):
 
 
 @triton.jit
-def _sum_terms(
-    terms, begin, end, STEP: tl.constexpr, WRAPS: tl.constexpr, TOGETHER: tl.constexpr,
-    MATH: tl.constexpr, TOTAL: tl.constexpr,
-):  # fmt: skip
-    """For each row of a tile, the sum of every `STEP`th term from `begin` to `end`."""
-    x, x_stride, n, order, source, source_stride, weight, weight_stride, in_columns = terms
-    total = tl.zeros((begin + in_columns).shape, TOTAL)
-    for done in range(0, tl.max(end - begin), TOGETHER * STEP):
-        # Each kind of load is issued for all the terms before the next kind needs it.
-        lives, positions, slices, values = (), (), (), ()
-        for i in tl.static_range(TOGETHER):
-            at = begin + (done + i * STEP)
-            lives += (at < end,)
-            positions += (tl.load(order + at, lives[i], 0).to(begin.dtype),)
-        for i in tl.static_range(TOGETHER):
-            if source is None:
-                slices += ((positions[i], lives[i]),)
-            else:
-                index = tl.load(source + positions[i] * source_stride, lives[i], 0)
-                slices += (as_row(index, lives[i], n, WRAPS),)
-        for i in tl.static_range(TOGETHER):
-            row, exists = slices[i]
-            value = tl.load(x + row.to(begin.dtype) * x_stride, exists & in_columns, 0).to(MATH)
-            if weight is not None:
-                value *= tl.load(weight + positions[i] * weight_stride, lives[i], 0).to(MATH)
-            values += (value,)
-        block = values[0] + values[1]
-        for i in tl.static_range(2, TOGETHER, 2):
-            block += values[i] + values[i + 1]
-        total += block.to(TOTAL)
-    return total
-
-
-@triton.jit
-def _check_sources(source, stride, sources, n, task, tasks, WRAPS: tl.constexpr):
-    """A task's share. To check on the way, Triton would walk the terms a second time."""
-    BLOCK: tl.constexpr = 128
-    for first in range(task * BLOCK, sources, tasks * BLOCK):
-        position = first + tl.arange(0, BLOCK)
-        live = position < sources
-        _, exists = as_row(tl.load(source + position * stride, live, 0), live, n, WRAPS)
-        assert_in_range(exists == live)
+def _lanes(COUNT: tl.constexpr, K: tl.constexpr):
+    return tl.expand_dims(tl.arange(0, COUNT), 1 - K.ROW_AXIS)
 
 
 @triton.jit
@@ -84,96 +66,209 @@ def _split(column, inner):
 
 
 @triton.jit
-def _store_rows(out, base, row, column, extents, total, length, mask, MEAN: tl.constexpr):
-    rows, columns, inner = extents
-    if MEAN:
-        total = divide(total, tl.maximum(length, 1).to(total.dtype))
+def _sum_lanes(terms, begin, end, longest, STEP: tl.constexpr, K: tl.constexpr):
+    """For each lane, the sum of every `STEP`th term from `begin` to `end`."""
+    x, x_stride, n, order, source, source_stride, weight, weight_stride, in_columns = terms
+    TOGETHER: tl.constexpr = K.TOGETHER
+    total = tl.zeros((begin + in_columns).shape, K.TOTAL)
+    for done in range(0, longest, TOGETHER * STEP):
+        # Each kind of load is issued for all the terms before the next kind needs it.
+        lives, positions, slices, values = (), (), (), ()
+        for i in tl.static_range(TOGETHER):
+            at = begin + (done + i * STEP)
+            lives += (at < end,)
+            positions += (tl.load(order + at, lives[i], 0).to(K.INDEX),)
+        for i in tl.static_range(TOGETHER):
+            if source is None:
+                slices += ((positions[i], lives[i]),)
+            else:
+                index = tl.load(source + positions[i] * source_stride, lives[i], 0)
+                slices += (as_row(index.to(K.INDEX), lives[i], n, K.WRAPS),)
+        for i in tl.static_range(TOGETHER):
+            row, exists = slices[i]
+            value = tl.load(x + row * x_stride, exists & in_columns, 0).to(K.MATH)
+            if weight is not None:
+                value *= tl.load(weight + positions[i] * weight_stride, lives[i], 0).to(K.MATH)
+            values += (value,)
+        block = values[0] + values[1]
+        for i in tl.static_range(2, TOGETHER, 2):
+            block += values[i] + values[i + 1]
+        total += block.to(K.TOTAL)
+    return total
+
+
+@triton.jit
+def _sum_with_all_lanes(terms, begin, end, K: tl.constexpr):
+    begin, end = begin.to(K.INDEX), end.to(K.INDEX)
+    parts = _sum_lanes(terms, begin + _lanes(K.ROWS, K), end, end - begin, K.ROWS, K)
+    return tl.sum(parts, K.ROW_AXIS, keep_dims=True)
+
+
+@triton.jit
+def _store_rows(result, column, row, live, total, length, K: tl.constexpr):
+    out, base, rows, columns, inner = result
+    total, mask = total.to(K.MATH), live & (column < columns)
+    if K.MEAN:
+        total = divide(total, tl.maximum(length, 1).to(K.MATH))
     outer, within = _split(column, inner)
     offset = (outer * rows + row) * (columns if inner is None else inner) + within
     if base is not None:
-        total += tl.load(base + offset, mask).to(total.dtype)
+        total += tl.load(base + offset, mask).to(K.MATH)
     tl.store(out + offset, total, mask)
+
+
+@triton.jit
+def _extents(starts, row, live, K: tl.constexpr):
+    begin = tl.load(starts + row, live, 0).to(K.INDEX)
+    return begin, tl.load(starts + row + 1, live, 0).to(K.INDEX) - begin
+
+
+@triton.jit
+def _sum_rows(terms, result, column, starts, chunk, row, live, K: tl.constexpr):
+    """Writes each lane's row, unless it is hot."""
+    begin, length = _extents(starts, row, live, K)
+    live &= length <= chunk
+    length = tl.where(live, length, 0)
+    longest = tl.max(length)
+    if longest > 16:
+        NONE: tl.constexpr = K.INDEX.get_int_max_value()
+        is_long = length > 16 + 2 * tl.sum(length) // K.ROWS
+        long_row = tl.min(tl.where(is_long, row, NONE))
+        while long_row != NONE:
+            start, count = _extents(starts, long_row, True, K)
+            whole = _sum_with_all_lanes(terms, start, start + count, K)
+            _store_rows(result, column, long_row, True, whole, count, K)
+            long_row = tl.min(tl.where(is_long & (row > long_row), row, NONE))
+        live &= ~is_long
+        length = tl.where(live, length, 0)
+        longest = tl.max(length)
+    total = _sum_lanes(terms, begin, begin + length, longest, 1, K)
+    _store_rows(result, column, row, live, total, length, K)
+
+
+@triton.jit
+def _sum_sparse_rows(terms, result, column, starts, chunk, first, step, rows, K: tl.constexpr):
+    """`SPAN` rows, `step` apart so that a dense stretch is shared among the programs."""
+    slot = _lanes(K.SPAN, K)
+    spanned = first + slot * step
+    _, length = _extents(starts, spanned, spanned < rows, K)
+    zeros = tl.zeros((slot + column).shape, K.MATH)
+    _store_rows(result, column, spanned, (spanned < rows) & (length == 0), zeros, length, K)
+
+    pending = tl.sum((length > 0).to(tl.uint32) << slot.to(tl.uint32))  # a bit for each slot
+    while pending != 0:
+        bit = tl.zeros_like(_lanes(K.ROWS, K)).to(tl.uint32)
+        for lane in tl.static_range(tl.constexpr(K.ROWS)):
+            rest = pending & (pending - 1)
+            bit = tl.where(_lanes(K.ROWS, K) == lane, pending ^ rest, bit)
+            pending = rest
+        exponent = (bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+        _sum_rows(terms, result, column, starts, chunk, first + exponent * step, bit != 0, K)
+
+
+@triton.jit
+def _check_sources(source, stride, sources, n, task, tasks, K: tl.constexpr):
+    """A task's share. To check on the way, Triton would walk the terms a second time."""
+    BLOCK: tl.constexpr = 128
+    for first in range(task.to(tl.int64) * BLOCK, sources, tasks.to(tl.int64) * BLOCK):
+        position = first + tl.arange(0, BLOCK)
+        live = position < sources
+        _, exists = as_row(tl.load(source + position * stride, live, 0), live, n, K.WRAPS)
+        assert_in_range(exists == live)
+
+
+@triton.jit
+def _aligned(size, K: tl.constexpr):
+    """Changes nothing, but shows the compiler the alignment."""
+    return size // K.VECTOR * K.VECTOR
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def sum_segments(
     x, starts, order, source, weight, base, out, pieces,
     rows, n, sources, anchors, chunk, tasks, columns, inner, x_strides, source_stride,
-    weight_strides, head_width,
-    WRAPS: tl.constexpr, MEAN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    TOGETHER: tl.constexpr, ROWS_FIRST: tl.constexpr, ACROSS_ROWS: tl.constexpr,
-    VECTOR: tl.constexpr, MATH: tl.constexpr, TOTAL: tl.constexpr, INDEX: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    weight_strides, head_width, K: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Of the `tasks` for each tile of columns, the first `anchors` are pieces."""
     take_turn(OVERLAPS)
-    if ROWS_FIRST:
+    if K.ROWS_FIRST:
         tile, task = tl.program_id(0) // tasks, tl.program_id(0) % tasks
     else:
-        tiles = tl.cdiv(columns, COLUMNS)
+        tiles = tl.cdiv(columns, K.COLUMNS)
         tile, task = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    task = task.to(INDEX)
-    # Where it sees no contiguous axis, Triton lays threads along the first.
-    ROW_AXIS: tl.constexpr = 0 if ACROSS_ROWS else 1
-    lane = tl.expand_dims(tl.arange(0, ROWS), 1 - ROW_AXIS)
-    column = tile.to(INDEX) * COLUMNS + tl.expand_dims(tl.arange(0, COLUMNS), ROW_AXIS)
-
-    # Rounding changes nothing, but shows the compiler the alignment.
-    columns = columns // VECTOR * VECTOR
+    task = task.to(K.INDEX)
+    column = tile.to(K.INDEX) * K.COLUMNS + tl.expand_dims(tl.arange(0, K.COLUMNS), K.ROW_AXIS)
+    columns = _aligned(columns, K)
     if inner is not None:
-        inner = inner // VECTOR * VECTOR
-    outer_stride, x_stride = x_strides[0] // VECTOR * VECTOR, x_strides[1] // VECTOR * VECTOR
+        inner = _aligned(inner, K)
     outer, within = _split(column, inner)
-    x += outer * outer_stride + within * x_strides[2]
+    x += outer * _aligned(x_strides[0], K) + within * x_strides[2]
     if head_width is not None:
         weight += within // head_width * weight_strides[1]
-    in_columns = column < columns
-    terms = x, x_stride, n, order, source, source_stride, weight, weight_strides[0], in_columns
+    terms = (
+        x, _aligned(x_strides[1], K), n, order, source, source_stride, weight, weight_strides[0],
+        column < columns,
+    )  # fmt: skip
+    result = out, base, rows, columns, inner
 
-    if task >= anchors:
-        row = (task - anchors) * ROWS + lane
-        begin = tl.load(starts + row, row < rows, 0).to(INDEX)
-        length = tl.load(starts + row + 1, row < rows, 0).to(INDEX) - begin
-        end = tl.where(length > chunk, begin, begin + length)
-        total = _sum_terms(terms, begin, end, 1, WRAPS, TOGETHER, MATH, TOTAL).to(MATH)
-        mask = (row < rows) & (length <= chunk) & in_columns
-        _store_rows(out, base, row, column, (rows, columns, inner), total, length, mask, MEAN)
-    elif pieces is not None:
-        anchor = task * chunk
-        start, stop, _ = _row_at(starts, rows, anchor)
-        if stop - start > chunk:
-            first = tl.where(anchor - start < chunk, start, anchor).to(INDEX) + lane
-            last = tl.minimum(stop, anchor + chunk).to(INDEX)
-            parts = _sum_terms(terms, first, last, ROWS, WRAPS, TOGETHER, MATH, TOTAL)
-            piece = tl.sum(parts, ROW_AXIS, keep_dims=True)
-            tl.store(pieces + task * columns + column, piece, in_columns)
+    if task < anchors:
+        if pieces is not None:
+            anchor = task * chunk
+            start, stop, _ = _row_at(starts, rows, anchor)
+            if stop - start > chunk:
+                first = tl.where(anchor - start < chunk, start, anchor)
+                piece = _sum_with_all_lanes(terms, first, tl.minimum(stop, anchor + chunk), K)
+                tl.store(pieces + task * columns + column, piece, column < columns)
+    elif K.SPARSE:
+        step = tasks - anchors
+        _sum_sparse_rows(terms, result, column, starts, chunk, task - anchors, step, rows, K)
+    else:
+        for done in range(0, K.SPAN, K.ROWS):
+            row = (task - anchors) * K.SPAN + done + _lanes(K.ROWS, K)
+            _sum_rows(terms, result, column, starts, chunk, row, row < rows, K)
     if source is not None:  # noqa: SIM102  (the first test is the compiler's)
         if tile == 0:
-            _check_sources(source, source_stride, sources, n, task, tasks, WRAPS)
+            _check_sources(source, source_stride, sources, n, task, tasks, K)
+
+
+@triton.jit
+def _add_pieces(
+    pieces, first, last, result, first_column, row, length, COLUMNS: tl.constexpr, K: tl.constexpr
+):
+    PIECES: tl.constexpr = max(min(2048 // COLUMNS, 256), 1)
+    columns, column = result[3], first_column + tl.arange(0, COLUMNS)[None, :]
+    total = tl.zeros((PIECES, COLUMNS), tl.float64)
+    for done in range(first, last, PIECES):
+        anchor = done + tl.arange(0, PIECES)[:, None]
+        mask = (anchor < last) & (column < columns)
+        total += tl.load(pieces + anchor * columns + column, mask, 0).to(tl.float64)
+    _store_rows(result, column, row, True, tl.sum(total, 0, keep_dims=True), length, K)
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def add_pieces(
-    starts, base, out, pieces, rows, anchors, chunk, columns, inner, MEAN: tl.constexpr,
-    PIECES: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr,
-    OVERLAPS: tl.constexpr,
-):  # fmt: skip
-    """One program for each anchor and tile of columns. That of a hot row's first anchor works."""
-    take_turn(OVERLAPS)
-    columns = columns // VECTOR * VECTOR
+    starts, base, out, pieces, rows, chunk, columns, inner, K: tl.constexpr, OVERLAPS: tl.constexpr
+):
+    """One program for each anchor and tile of columns, of which few have work."""
+    NARROW: tl.constexpr = min(8, K.COLUMNS)
+    SHARES: tl.constexpr = K.COLUMNS // NARROW
+    columns = _aligned(columns, K)
     if inner is not None:
-        inner = inner // VECTOR * VECTOR
-    tiles = tl.cdiv(columns, COLUMNS)
-    first = (tl.program_id(0) // tiles).to(INDEX)
-    start, stop, row = _row_at(starts, rows, first * chunk)
-    if (stop - start > chunk) & (first * chunk - start < chunk):
-        column = (tl.program_id(0) % tiles).to(INDEX) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        last, in_columns = tl.cdiv(stop, chunk).to(INDEX), column < columns
-        total = tl.zeros((PIECES, COLUMNS), tl.float64)
-        for done in range(first, last, PIECES):
-            anchor = done + tl.arange(0, PIECES)[:, None]
-            mask = (anchor < last) & in_columns
-            total += tl.load(pieces + anchor * columns + column, mask, 0).to(tl.float64)
-        whole = tl.sum(total, 0, keep_dims=True).to(pieces.dtype.element_ty)
-        length = stop - start
-        _store_rows(out, base, row, column, (rows, columns, inner), whole, length, in_columns, MEAN)
+        inner = _aligned(inner, K)
+    result, tiles = (out, base, rows, columns, inner), tl.cdiv(columns, K.COLUMNS)
+    anchor = (tl.program_id(0) // tiles).to(K.INDEX)
+    column = (tl.program_id(0) % tiles).to(K.INDEX) * K.COLUMNS
+    # `sum_segments` has waited for `starts` already.
+    start, stop, row = _row_at(starts, rows, anchor * chunk)
+    first, last = tl.cdiv(start, chunk).to(K.INDEX), tl.cdiv(stop, chunk).to(K.INDEX)
+    # The first anchor adds a few pieces. For many, the first anchors share the columns.
+    is_shared = last - first >= 2 * SHARES
+    works = (stop - start > chunk) & (anchor - first < tl.where(is_shared, SHARES, 1))
+    # One program always waits, so that this launch cannot end before the last.
+    if works | (tl.program_id(0) == 0):
+        take_turn(OVERLAPS)
+    if works & is_shared:
+        column += (anchor - first) * NARROW
+        _add_pieces(pieces, first, last, result, column, row, stop - start, NARROW, K)
+    elif works:
+        _add_pieces(pieces, first, last, result, column, row, stop - start, K.COLUMNS, K)

@@ -134,7 +134,7 @@ def _uneven_index(n, rows, like):
 
 def _spell_index_select(x, dim):
     n = x.size(dim % x.dim()) if x.dim() else 1
-    return x, dim, _uneven_index(n + n // 2, torch.sym_max(n, 1), x)
+    return x, dim, _uneven_index(n + n // 2, n or 1, x)
 
 
 def _spell_index_select_backward(grad, dim):
@@ -151,7 +151,7 @@ def _spell_embedding_backward(grad):
 
 def _spell_gather_scatter(x):
     n = x.size(0)
-    src = _uneven_index(3 * n, torch.sym_max(n, 1), x).flip(0)
+    src = _uneven_index(3 * n, n or 1, x).flip(0)
     return x, src, _uneven_index(3 * n, n + 2, x), n + 2, (src % 5 - 1.5).to(x.dtype)
 
 

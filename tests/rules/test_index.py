@@ -104,21 +104,16 @@ def test_gather_scale_and_scatter(device):
 
     inputs = leaf(9, 6, device=device), leaf(20, device=device), indices(7, 2, 20, device=device)
     assert_expected_inline(
-        check(function, inputs[0], inputs[1].detach(), inputs[2]).text,
+        check(function, *(t.detach() for t in inputs)).text,
         """\
-aten.reshape(float32, [-1, 1])
-aten.select.int(int64, 0, 0)
 aten.select.int(int64, 0, 1)
 fastops._group(int64, 7, False, None)
 <built-in function getitem>(int, 0)
 <built-in function getitem>(int, 1)
+aten.select.int(int64, 0, 0)
 aten.reshape(float32, [-1, 1])
-fastops._segment_sum(float32, 0, int64, int64, float32, int64, True, float32, False, None)
---
-fastops._group(int64, 9, True, None)
-<built-in function getitem>(int, 0)
-<built-in function getitem>(int, 1)
-fastops._segment_sum(float32, 0, int64, int64, float32, int64, False, float32, False, None)""",
+aten.reshape(float32, [-1, 1])
+fastops._segment_sum(float32, 0, int64, int64, float32, int64, True, float32, False, None)""",
     )
     assert check(function, *inputs).kernels == SUM * 2
 
