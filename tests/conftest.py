@@ -50,10 +50,11 @@ def backend(request, monkeypatch):
     # The interpreter's time goes by the number of programs, so these get larger tiles.
     choose = segment_plan.choose
 
-    def choose_larger(*work):
-        tile = choose(*work)
+    def choose_larger(work):
+        tile = choose(work)
+        more = 1 if tile.sparse else 8
         return tile._replace(
-            rows=tile.rows * (1 if tile.sparse else 8), columns=4 * tile.columns, pieces=4
+            rows=more * tile.rows, span=more * tile.span, columns=4 * tile.columns, pieces=4
         )
 
     monkeypatch.setattr(segment_plan, "choose", choose_larger)

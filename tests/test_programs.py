@@ -64,7 +64,7 @@ def test_benchmark_table_and_json(device, tmp_path):
     record = json.loads(path.read_text())
     assert (record["format"], record["machine"]["device"]) == (1, device)
     (row,) = record["results"]
-    assert row.keys() == {"name", "group", "clock", "us", "kernels"}
+    assert row.keys() == {"name", "group", "clock", "us", "kernels", "peak_bytes"}
     assert row["us"].keys() >= {"eager", "compile", "explicit", "compile+fastops", "floor"}
 
 
@@ -90,3 +90,27 @@ def test_perplexity_example():
     )
     assert ours == pytest.approx(exact, rel=1e-4)
     assert 10 < exact < 200
+
+
+def test_graph_network_example():
+    output = run_python("-u", Path(__file__).parents[1] / "examples" / "graph_network.py").stdout
+    stock, ours = map(float, re.findall(r"accuracy ([\d.]+)", output))
+    assert stock > 0.7
+    assert ours == pytest.approx(stock, abs=0.005)
+
+
+def test_benchmark_of_a_model():
+    result = run_python(
+        "-m",
+        "fastops",
+        "bench",
+        "--models",
+        "--device",
+        "cpu",
+        "--match",
+        "GraphSAGE f32 zipf",
+        "--json",
+    )
+    (row,) = json.loads(result.stdout)["results"]
+    assert row["us"].keys() == {"compile", "compile+fastops"}
+    assert "fastops::_segment_sum" in row["kernels"]

@@ -53,18 +53,17 @@ def run(options: argparse.Namespace) -> None:
     if not cases:
         sys.exit(f"fastops bench: no case matches {options.match!r} on {device}")
 
-    results: list[Any] = []
+    results = []
     for number, case in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
         results.append((models.measure if options.models else measure)(case, device))
 
     machine = report.machine(device)
-    key = "models" if options.models else "results"
-    record = json.dumps({"format": _JSON_FORMAT, "machine": machine, key: results}, indent=1)
+    record = json.dumps({"format": _JSON_FORMAT, "machine": machine, "results": results}, indent=1)
     if options.json == "-":
         print(record)
         return
     print(", ".join(f"{key} {item}" for key, item in machine.items()), end="\n\n")
-    print((report.model_table if options.models else report.table)(results))
+    print(report.table(results))
     if options.json:
         Path(options.json).write_text(record + "\n")

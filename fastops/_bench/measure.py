@@ -25,6 +25,7 @@ class Result(TypedDict):
     clock: str
     us: dict[str, float]
     kernels: list[str]  # that the rules put into the compiled graph
+    peak_bytes: dict[str, int]  # of a model's arms on a GPU
 
 
 def _with_backward(forward: Arm) -> Arm:
@@ -125,4 +126,5 @@ def measure(case: Case, device: str) -> Result:
         clock="device" if on_device else "wall",
         us={name: round(time, 2) for name, time in us.items()},
         kernels=kernels["compile+fastops"],
+        peak_bytes={},
     )

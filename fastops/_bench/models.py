@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import math
-import statistics
 from collections.abc import Callable
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,21 +15,19 @@ from .. import _switches
 from . import timing
 from .arms import kernels_run
 from .index import draw_indices
+from .measure import Result
 
 Loss = Callable[[], Tensor]
+
+_STEPS = 10
 
 
 class Model(NamedTuple):
     name: str
     build: Callable[[str], tuple[torch.nn.Module, Loss]]  # on the given device
     autocasts: bool
+    clock: str  # "wall", or "kernels" for the time that the GPU is busy
     group: str = "models"
-
-
-class ModelResult(TypedDict):
-    name: str
-    arms: dict[str, dict[str, float]]  # wall_us, and on a GPU kernel_us and peak_bytes
-    kernels: list[str]
 
 
 def _graph_network(name: str, kind: str, device: str) -> tuple[torch.nn.Module, Loss]:
@@ -46,10 +43,15 @@ def _graph_network(name: str, kind: str, device: str) -> tuple[torch.nn.Module, 
 
 
 def cases(device: str) -> list[Model]:
+    # Wall times first: once the profiler has looked at the GPU, every launch costs more.
     return [
         Model(
-            f"{name} {dtype} {kind}", functools.partial(_graph_network, name, kind), dtype == "bf16"
+            f"{name} {dtype} {kind} {clock}",
+            functools.partial(_graph_network, name, kind),
+            dtype == "bf16",
+            clock,
         )
+        for clock in (["wall", "kernels"] if device == "cuda" else ["wall"])
         for name in ("GraphSAGE", "GCN", "GAT")
         for dtype in (["bf16"] if device == "cuda" else ["bf16", "f32"])
         for kind in ("uniform", "zipf")
@@ -58,7 +60,7 @@ def cases(device: str) -> list[Model]:
 
 def _wall_us(step: Callable[[], object], device: str) -> float:
     # As in training, the host may run ahead of the GPU from one step to the next.
-    steps = 10 if device == "cuda" else 1
+    steps = _STEPS if device == "cuda" else 1
 
     def train() -> None:
         for _ in range(steps):
@@ -70,17 +72,18 @@ def _wall_us(step: Callable[[], object], device: str) -> float:
 def _kernel_us(step: Callable[[], object]) -> float:
     """How long the GPU is busy. Kernels that overlap count once."""
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recording:
-        step()
+        for _ in range(_STEPS):
+            step()
         torch.cuda.synchronize()
     spans = [e.time_range for e in recording.events() if e.device_type == DeviceType.CUDA]
     busy, until = 0.0, -math.inf
     for span in sorted(spans, key=lambda span: span.start):
         busy += max(span.end - max(span.start, until), 0)
         until = max(until, span.end)
-    return busy
+    return busy / _STEPS
 
 
-def measure(model: Model, device: str) -> ModelResult:
+def measure(model: Model, device: str) -> Result:
     torch.manual_seed(0)
     network, loss = model.build(device)
 
@@ -93,8 +96,7 @@ def measure(model: Model, device: str) -> ModelResult:
         return torch.cat([gradient.flatten() for gradient in gradients])
 
     expected = flat(step(loss, False))
-    arms: dict[str, dict[str, float]] = {}
-    errors, kernels = {}, {}
+    us, peaks, errors, kernels = {}, {}, {}, {}
     # One after the other: past a graph break, the arms would share what Dynamo has compiled.
     for arm in ("compile", "compile+fastops"):
         torch.compiler.reset()
@@ -102,15 +104,21 @@ def measure(model: Model, device: str) -> ModelResult:
         with _switches.all_disabled() if arm == "compile" else contextlib.nullcontext():
             errors[arm] = ((flat(run()) - expected).norm() / expected.norm()).item()
             kernels[arm] = kernels_run(run)
-            arms[arm] = {"wall_us": _wall_us(run, device)}
+            us[arm] = round(_wall_us(run, device) if model.clock == "wall" else _kernel_us(run), 2)
             if device == "cuda":
-                arms[arm]["kernel_us"] = statistics.median(_kernel_us(run) for _ in range(3))
                 torch.cuda.reset_peak_memory_stats()
                 run()
-                arms[arm]["peak_bytes"] = torch.cuda.max_memory_allocated()
+                peaks[arm] = torch.cuda.max_memory_allocated()
     if kernels["compile"]:
         raise AssertionError(f"{model.name}: the stock arm ran {kernels['compile']}")
     # A ReLU that flips is worth more than any rounding.
     if not errors["compile+fastops"] <= max(2 * errors["compile"], 1e-3):
         raise AssertionError(f"{model.name}: the gradients are wrong, by a relative {errors}")
-    return ModelResult(name=model.name, arms=arms, kernels=kernels["compile+fastops"])
+    return Result(
+        name=model.name,
+        group=model.group,
+        clock=model.clock,
+        us=us,
+        kernels=kernels["compile+fastops"],
+        peak_bytes=peaks,
+    )

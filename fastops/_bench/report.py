@@ -8,7 +8,6 @@ import torch
 
 from .. import _cpu
 from .measure import Result
-from .models import ModelResult
 
 _ARMS = ("eager", "compile", "onnxruntime", "explicit", "compile+fastops", "floor")
 
@@ -55,25 +54,13 @@ def table(results: Sequence[Result]) -> str:
             rows.append(
                 [f"**{group}, geometric mean**", *[""] * len(arms), *cells(means, ratios, 2), ""]
             )
-    return _markdown(rows)
 
+    if any(result["peak_bytes"] for result in results):
+        peaks = {r["name"]: [f"{b / 2**30:.2f}" for b in r["peak_bytes"].values()] for r in results}
+        rows[0].append("peak GiB")
+        for row in rows[1:]:
+            row.append(", ".join(peaks.get(row[0], [])))
 
-def model_table(results: Sequence[ModelResult]) -> str:
-    """Each cell holds stock's figure, ours, and their ratio."""
-    units = {
-        "wall_us": ("step ms", 1e3),
-        "kernel_us": ("kernels ms", 1e3),
-        "peak_bytes": ("peak GiB", 2**30),
-    }
-    keys = list(results[0]["arms"]["compile"])
-    rows = [["model (compile, compile+fastops)", *(units[key][0] for key in keys)]]
-    for result in results:
-        pairs = ([step[key] / units[key][1] for step in result["arms"].values()] for key in keys)
-        rows.append([result["name"], *(f"{a:.2f}, {b:.2f}: {a / b:.2f}x" for a, b in pairs)])
-    return _markdown(rows)
-
-
-def _markdown(rows: list[list[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
     return "\n".join(

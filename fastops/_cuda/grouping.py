@@ -27,8 +27,7 @@ _QUERIES = 16  # of a program that counts
 # Up to these, the starts cost less than a launch of their own.
 _CHEAP_COMPARISONS = 1 << 24
 _CHEAP_SEARCHES = 1 << 19
-_WIDE_SEARCHES = 1 << 17
-_TINY = 32
+_WIDE_SEARCHES = 1 << 16
 
 
 @triton.jit
@@ -148,9 +147,7 @@ def _plan(
         queries = max(256 // runs, 32)
         count = positions + with_starts * (rows + 1)
         # A wider search takes more loads, but waits for fewer.
-        ways = (
-            8 if count * runs <= _WIDE_SEARCHES else 4 if count * runs <= 4 * _WIDE_SEARCHES else 2
-        )
+        ways = 4 if count * runs <= _WIDE_SEARCHES else 2
         way_bits = ways.bit_length() - 1
         arguments = {
             "n": n,
@@ -176,14 +173,12 @@ def _plan(
     bits, runs = run.bit_length() - 1, cdiv(n, run)
     dtype = _holding((rows + 2) << bits, torch.int32)
     if runs == 1:
-        starts_early = rows * (n if n <= _TINY else max(n, _RUN)) <= _CHEAP_COMPARISONS
+        starts_early = rows * max(n, _RUN) <= _CHEAP_COMPARISONS
     else:
         starts_early = rows * runs <= _CHEAP_SEARCHES
     arguments = {"BITS": bits, "KEY": tl.int32 if dtype == torch.int32 else tl.int64}
-    # For a few keys, each thread takes a query and no thread waits for another.
-    queries, block, together = (128, 1, 16) if n <= _TINY else (_QUERIES, 128, 8)
-    arguments |= {"QUERIES": queries, "BLOCK": block, "TOGETHER": together}
-    programs = cdiv(n + (starts_early and runs == 1) * (rows + 1), queries)
+    arguments |= {"QUERIES": _QUERIES, "BLOCK": 128, "TOGETHER": 1 if n <= 128 else _RUN // 128}
+    programs = cdiv(n + (starts_early and runs == 1) * (rows + 1), _QUERIES)
     return _Plan(
         dtype,
         bind(_count_smaller, programs, 4, device, reading | arguments),

@@ -25,18 +25,43 @@ class Tiling(NamedTuple):
     warps: int
     rows_first: bool
     pieces: int  # the most programs for each multiprocessor that hot rows get
-    span: int = 0  # if more than `rows`
+    span: int
     sparse: bool = False
 
 
-def choose(outer: int, inner: int, itemsize: int, vector: int, terms_per_row: float) -> Tiling:
-    """Tuned on an H100."""
-    if _is_across_rows(outer, inner):
-        return Tiling(256, min(next_power_of_2(outer * inner), 4), 2, 8, True, 16)
-    columns = min(next_power_of_2(outer * inner), WARP * vector, 128)
-    if terms_per_row < 1 and columns == 128:
-        return Tiling(4, columns, 2, 2, False, 16, 32, True)
-    return Tiling(2 * WARP * vector // columns, columns, 2, 2, False, 32)
+class Work(NamedTuple):
+    outer: int
+    rows: int
+    inner: int
+    terms: int
+    itemsize: int
+    vector: int
+    gathers: bool  # and so reads a slice many times
+    multiprocessors: int
+
+
+def choose(work: Work) -> Tiling:
+    """Tuned on an H100, which starts a program every 0.7 ns: small ones must take many rows."""
+    width = work.outer * work.inner
+    widest = next_power_of_2(width)
+    if _is_across_rows(work.outer, work.inner):
+        # A program that takes every row finds its few columns in L1.
+        rows = min(max(next_power_of_2(work.rows), WARP), 512)
+        span = min(next_power_of_2(work.rows), 4096) if width >= 16 * work.multiprocessors else 0
+        return Tiling(rows, min(widest, 4), 2, rows // WARP, True, 16, max(span, rows))
+
+    is_long = work.terms >= 256 * work.rows
+    columns = min(widest, 128 // work.itemsize if is_long else 128)
+    rows = 2 * WARP * min(max(work.vector, 4), columns) // columns
+    together = 8 if columns <= 4 else 2 if work.itemsize == 2 or work.terms < 4 * work.rows else 4
+    pieces = 16 if is_long else 96 if work.gathers else 32
+    tile = Tiling(rows, columns, together, 2, work.gathers, pieces, rows)
+    programs = cdiv(work.rows, rows) * cdiv(width, columns)
+    if work.terms >= 4 * work.rows or programs < 64 * work.multiprocessors:
+        return tile
+    if work.terms < work.rows and rows <= 4:
+        return tile._replace(span=8 * rows, sparse=True, pieces=16)
+    return tile._replace(rows=2 * rows, warps=4, span=4 * rows)
 
 
 def _is_across_rows(outer: int, inner: int) -> bool:
@@ -87,21 +112,21 @@ def _plan(
     widest = VECTOR_BYTES // x.dtype.itemsize if is_aligned else 1
     vector = math.gcd(widest, inner, strides.outer, strides.axis)
 
-    tile = choose(outer, inner, x.dtype.itemsize, vector, terms / rows)
+    cores = launcher.hardware(device).multiprocessors
+    tile = choose(Work(outer, rows, inner, terms, x.dtype.itemsize, vector, bool(source), cores))
     tiles = cdiv(columns, tile.columns)
-    most_anchors = cdiv(tile.pieces * launcher.hardware(device).multiprocessors, tiles)
+    most_anchors = cdiv(tile.pieces * cores, tiles)
     chunk = max(cdiv(terms, most_anchors), 8 * tile.together, 32)
     anchors = cdiv(terms, chunk) if terms > chunk else 0
-    span = tile.span or tile.rows
-    tasks = anchors + cdiv(rows, span)
+    tasks = anchors + cdiv(rows, tile.span)
 
-    extents = [max(rows + span, anchors + 256) * (columns + tile.columns), terms, n]
+    extents = [max(rows + tile.span, anchors + 256) * (columns + tile.columns), terms, n]
     for operand in filter(None, (x, source, weight)):
         extents.append(sum(map(math.prod, zip(operand.shape, operand.strides, strict=True))))
     constants = segments.Constants(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
-        SPAN=span,
+        SPAN=tile.span,
         TOGETHER=tile.together,
         SPARSE=tile.sparse,
         ROWS_FIRST=tile.rows_first,

@@ -42,7 +42,7 @@ def messages(x, src, dst, rows, weight):
 
 # Both sides of each switch between ways to group: one run, merged runs, and a radix sort, with
 # the starts found early or late, and with keys of each width.
-_GROUPINGS = [(1, 1), (32, 300), (33, 7), (2048, 50), (2049, 50), (1500, 17000), (5000, 110000)]
+_GROUPINGS = [(1, 1), (128, 300), (129, 7), (2048, 50), (2049, 50), (1500, 17000), (5000, 110000)]
 _GROUPINGS += [(10, 2**22), (5000, 2**22), (65536, 999), (65537, 254), (70000, 255), (70000, 40000)]
 
 
@@ -83,16 +83,20 @@ def test_slices_of_any_width(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_id)
-def test_the_last_axis_on_the_cpu(dtype):
-    for outer in (3, 4, 16, 31, 33, 100):
-        for n, rows in [(1, 50), (15, 16), (16, 17), (130, 64), (3000, 2)]:
-            check_backward(torch.randn(outer, n, dtype=dtype), rows, 1, torch.randint(rows, (n,)))
+def test_the_last_axis(device, dtype):
+    for outer in (3, 4, 16, 31, 33, 100) if device == "cpu" else (3, 3000):
+        for n, rows in [(1, 50), (15, 16), (16, 17), (130, 1100), (3000, 2)]:
+            grad = torch.randn(outer, n, dtype=dtype, device=device)
+            check_backward(grad, rows, 1, torch.randint(rows, (n,), device=device))
 
 
 @pytest.mark.parametrize("kind", ["uniform", "zipf"])
-def test_mostly_empty_rows(backend, kind):
-    index = INDICES[kind](400, 500).to(backend.device)
-    check_backward(torch.randn(400, 136, device=backend.device), 500, 0, index)
+def test_few_terms_for_each_row(backend, kind):
+    # Enough rows that a program takes several tiles of them.
+    rows = 300 if backend.name == "interpreter" else 20000
+    for n in (rows // 2, 2 * rows):
+        index = INDICES[kind](n, rows).to(backend.device)
+        check_backward(torch.randn(n, 136, device=backend.device), rows, 0, index)
 
 
 def test_ten_indices_into_a_million_rows(device):
