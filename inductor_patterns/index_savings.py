@@ -22,9 +22,14 @@ class Job:
 
 
 def _gpu_gain(terms: int, rows: int, outer: int, inner: int, job: Job) -> float:
-    grouping = 0 if job.is_grouped else 20 if terms <= 65536 else 60 + terms / 2e4
-    # Atomics that are not side by side in memory cost more each.
-    per_element = 2.5e-6 if inner >= 8 else 1e-5 if outer > 1 else 3e-5 * job.is_grouped
+    grouping = 0 if job.is_grouped else 25 if terms <= 16384 else 60 + terms / 2e4
+    size = rows * outer * inner * value(job.result).element_size()
+    if inner < 8:  # these atomics are not side by side in memory
+        per_element = 1e-5 if outer > 1 else 3e-5 * job.is_grouped
+    else:
+        # Atomics queue on a small result, and miss L2 on a large one. Between, only a hub slows
+        # them, which the sizes do not show.
+        per_element = 5e-6 if size < 64 << 10 else 2.5e-6 if size > 32 << 20 else 7e-7
     return terms * outer * inner * per_element - grouping
 
 

@@ -102,11 +102,13 @@ _REGIMES = [
     (Problem((1000000, 16), f32, 0), 10, "uniform"),
     (Problem((100000,), f32, 0), 1000000, "zipf"),
     (Problem((100000, 3), f32, 0), 600000, "uniform"),
+    (Problem((20000, 256), f32, 0), 1000000, "uniform"),
     (Problem((1000, 5000), f32, 0), 3000, "sorted"),
     *((Problem((20000, 64), f32, 0), n, "zipf") for n in (20000, 200000, 2000000)),
 ]
 _MESSAGES = [
     (Problem((20000, 128), f32, 0), 200000, "uniform"),
+    (Problem((20000, 256), f32, 0), 1000000, "uniform"),
     (Problem((20000, 8, 16), bf16, 0), 200000, "zipf"),
 ]
 

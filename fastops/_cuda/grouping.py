@@ -20,6 +20,7 @@ from triton import cdiv, next_power_of_2
 from .indices import as_row, assert_in_range, bind, take_turn
 from .launcher import VECTOR_BYTES, Launch
 
+_FEW = 16
 _RUN = 1024
 _LONGEST_LONE_RUN = 2048
 _MOST_RUNS = 64
@@ -173,12 +174,14 @@ def _plan(
     bits, runs = run.bit_length() - 1, cdiv(n, run)
     dtype = _holding((rows + 2) << bits, torch.int32)
     if runs == 1:
-        starts_early = rows * max(n, _RUN) <= _CHEAP_COMPARISONS
+        starts_early = rows * (n if n <= _FEW else max(n, _RUN)) <= _CHEAP_COMPARISONS
     else:
         starts_early = rows * runs <= _CHEAP_SEARCHES
     arguments = {"BITS": bits, "KEY": tl.int32 if dtype == torch.int32 else tl.int64}
-    arguments |= {"QUERIES": _QUERIES, "BLOCK": 128, "TOGETHER": 1 if n <= 128 else _RUN // 128}
-    programs = cdiv(n + (starts_early and runs == 1) * (rows + 1), _QUERIES)
+    # For a few keys, each thread takes a query, and no thread waits for another.
+    queries, block, together = (128, 1, 16) if n <= _FEW else (_QUERIES, 128, _RUN // 128)
+    arguments |= {"QUERIES": queries, "BLOCK": block, "TOGETHER": together}
+    programs = cdiv(n + (starts_early and runs == 1) * (rows + 1), queries)
     return _Plan(
         dtype,
         bind(_count_smaller, programs, 4, device, reading | arguments),

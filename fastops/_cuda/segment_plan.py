@@ -56,12 +56,14 @@ def choose(work: Work) -> Tiling:
     together = 8 if columns <= 4 else 2 if work.itemsize == 2 or work.terms < 4 * work.rows else 4
     pieces = 16 if is_long else 96 if work.gathers else 32
     tile = Tiling(rows, columns, together, 2, work.gathers, pieces, rows)
-    programs = cdiv(work.rows, rows) * cdiv(width, columns)
-    if work.terms >= 4 * work.rows or programs < 64 * work.multiprocessors:
+    programs = cdiv(work.rows, rows) * cdiv(width, columns) // work.multiprocessors  # for each
+    if work.terms >= 4 * work.rows:
         return tile
+    if programs < 16:
+        return tile._replace(columns=min(widest, 2 * columns), warps=4)
     if work.terms < work.rows and rows <= 4:
-        return tile._replace(span=8 * rows, sparse=True, pieces=16)
-    return tile._replace(rows=2 * rows, warps=4, span=4 * rows)
+        return tile._replace(span=(4 if programs < 64 else 8) * rows, sparse=True, pieces=16)
+    return tile._replace(rows=2 * rows, warps=4, span=(2 if programs < 64 else 4) * rows)
 
 
 def _is_across_rows(outer: int, inner: int) -> bool:

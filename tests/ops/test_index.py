@@ -42,7 +42,7 @@ def messages(x, src, dst, rows, weight):
 
 # Both sides of each switch between ways to group: one run, merged runs, and a radix sort, with
 # the starts found early or late, and with keys of each width.
-_GROUPINGS = [(1, 1), (128, 300), (129, 7), (2048, 50), (2049, 50), (1500, 17000), (5000, 110000)]
+_GROUPINGS = [(1, 1), (16, 300), (17, 7), (2048, 50), (2049, 50), (1500, 17000), (5000, 110000)]
 _GROUPINGS += [(10, 2**22), (5000, 2**22), (65536, 999), (65537, 254), (70000, 255), (70000, 40000)]
 
 

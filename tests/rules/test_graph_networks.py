@@ -30,7 +30,7 @@ def graph(nodes, edges, device):
 def test_layers_fuse_while_the_edge_count_changes(caplog, device, name, options, whole):
     if whole and name == "GraphSAGE":
         pytest.skip("has no graph break")
-    nodes, edges = (20000, 2000000) if device == "cuda" else (2000, 20000)
+    nodes, edges = (150000, 2000000) if device == "cuda" else (2000, 20000)
     # With its sizes left to the data, a second GAT layer does not compile in stock either.
     layers = 1 if whole and name == "GAT" else 2
     model = getattr(models, name)(64, 64, layers, **options).to(device)

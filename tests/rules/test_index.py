@@ -191,7 +191,7 @@ def test_default_settings(device):
         inputs = leaf(5000, width, device=device), indices(5000, n, device=device)
         return check(lambda x, index: x[index], *inputs, force=False).kernels
 
-    assert kernels(60000, 1024 if device == "cuda" else 32) == SUM
+    assert kernels(60000, 2048 if device == "cuda" else 32) == SUM
     assert not kernels(10, 32)
     torch.use_deterministic_algorithms(True)
     try:
