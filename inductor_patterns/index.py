@@ -85,15 +85,12 @@ def _merged(node: Node, first: int, last: int, call: Call) -> Node:
     """With the axes from `first` to before `last` made one."""
     if last == first + 1:
         return node
-    sizes = [
-        nodes.size(node, axis, call)
-        for axis in range(value(node).dim())
-        if not first <= axis < last
-    ]
-    return call(aten.reshape.default, node, [*sizes[:first], -1, *sizes[first:]])
+    spans = [[axis] for axis in range(value(node).dim())]
+    spans[first:last] = [list(range(first, last))]
+    return call(aten.reshape.default, node, [nodes.count(node, span, call) for span in spans])
 
 
-def _weight(gather: Gather, edges: Node, dim: int, call: Call) -> Node | None:
+def _weight(gather: Gather, dim: int, call: Call) -> Node | None:
     """Edges by heads."""
     dtype = torch.promote_types(value(gather.x).dtype, torch.float32)
     trailing = value(gather.x).dim() - dim - 1
@@ -103,10 +100,9 @@ def _weight(gather: Gather, edges: Node, dim: int, call: Call) -> Node | None:
     if len(weights) > 1:
         weights = [nodes.cast(weight, dtype, call) for weight in weights]
     product = functools.reduce(lambda a, b: call(aten.mul.Tensor, a, b), weights)
-    # Heads are spelled out where they can be: there may be no edges to infer them from.
-    heads = math.prod(value(product).shape[value(product).dim() - trailing :])
-    shape = [-1, heads] if isinstance(heads, int) else [nodes.size(edges, 0, call), -1]
-    return call(aten.reshape.default, product, shape)
+    rank = value(product).dim()
+    heads = nodes.count(product, range(max(rank - trailing, 0), rank), call)
+    return call(aten.reshape.default, product, [-1, heads])
 
 
 def _sum(scatter: Scatter, gather: Gather | None, result: Node, call: Call) -> Node:
@@ -125,7 +121,7 @@ def _sum(scatter: Scatter, gather: Gather | None, result: Node, call: Call) -> N
         lookup: tuple[Any, ...]
         if gather:
             x, source = nodes.before_widening(gather.x), _flat(gather.index, call)
-            lookup = source, gather.wraps, _weight(gather, source, dim, call)
+            lookup = source, gather.wraps, _weight(gather, dim, call)
         else:
             x, lookup = nodes.before_widening(scatter.values), (None, False, None)
             x = _merged(x, dim, dim + 1 + value(x).dim() - value(result).dim(), call)

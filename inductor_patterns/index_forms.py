@@ -65,6 +65,11 @@ def _is_one(size: int | torch.SymInt) -> bool:
     return statically_known_true(size == 1)
 
 
+def _is_finite(scale: Any) -> bool:
+    """Whether it can multiply the sums, of which some are empty, in place of their terms."""
+    return isinstance(scale, int | float) and abs(scale) <= torch.finfo(torch.float32).max
+
+
 def before_reshapes(node: Node) -> Node:
     """The earliest node with the same elements in the same order."""
     while node.target in (*_RESHAPES, *_REPEATS) and statically_known_true(
@@ -90,6 +95,8 @@ def _lone_index(indices: Sequence[Node | None]) -> tuple[int, Node] | None:
 
 def _row_index(index: Node, dim: int, like: Node) -> Node | None:
     """The vector along `dim` that `index` repeats over the whole of each slice of `like`."""
+    if value(index).dim() != value(like).dim():
+        return None
     sizes, length = value(index).shape, value(index).size(dim)
     if not has_shape(like, [*sizes[:dim], value(like).size(dim), *sizes[dim + 1 :]]):
         return None
@@ -139,7 +146,7 @@ def as_scatter(node: Node) -> Scatter | None:
             is_sum = reduction in ([], ["sum"]) and has_shape(values, value(index).shape)
             index = _row_index(index, dim, base) if is_sum else None
         alpha: Any = node.kwargs.get("alpha", 1)
-        is_known = index is not None and isinstance(alpha, int | float)
+        is_known = index is not None and _is_finite(alpha)
         scatter = Scatter(base, dim, index, values, False, alpha) if is_known else None
     if scatter is None or not nodes.has_kernel(scatter.values):
         return None
@@ -176,18 +183,19 @@ def _is_weight(weight: Node, messages: Node, dim: int) -> bool:
 def as_gather(node: Node, dim: int) -> Gather | None:
     if not nodes.has_kernel(node):
         return None
-    operands = [(node.args[0], None)] if node.target in (CAST, *_RESHAPES, *_REPEATS) else []
+    operands: Any = [(node.args[0], None)] if node.target in (CAST, *_RESHAPES, *_REPEATS) else []
     if node.target in _PRODUCTS:
-        operands = [(node.args[0], node.args[1]), (node.args[1], node.args[0])]  # type: ignore[list-item]
+        operands = [(node.args[0], node.args[1]), (node.args[1], node.args[0])]
     for operand, factor in operands:
-        if not isinstance(operand, Node) or not has_shape(operand, value(node).shape):
+        if not nodes.has_kernel(operand) or not has_shape(operand, value(node).shape):
             continue
         is_double = {value(n).dtype == torch.float64 for n in (operand, node)}
         gather = as_gather(operand, dim) if len(is_double) == 1 else None
         if gather is None:
             continue
-        if factor is None or isinstance(factor, int | float):
-            return replace(gather, scale=gather.scale * (1 if factor is None else factor))
+        if not isinstance(factor, Node):
+            scale = gather.scale * (1 if factor is None else factor)
+            return replace(gather, scale=scale) if _is_finite(scale) else None
         while factor.target is aten.expand.default:
             factor = _source(factor)
         if isinstance(factor.meta["val"], torch.Tensor) and _is_weight(factor, node, dim):

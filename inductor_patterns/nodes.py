@@ -1,5 +1,6 @@
 """Reading and editing the joint graph, whose nodes carry fake tensors."""
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -126,6 +127,17 @@ def size(node: Node, axis: int, call: Callable[..., Node]) -> int | Node:
         sizes: Any = node.args[0]
         return sizes[axis]
     return call(torch.ops.aten.sym_size.int, node, axis)
+
+
+def count(node: Node, axes: Iterable[int], call: Callable[..., Node]) -> int | Node:
+    """The product of those sizes. A -1 in a reshape would not do where another size may be 0."""
+    product: int | Node = 1
+    for factor in (size(node, axis, call) for axis in axes):
+        if isinstance(product, int) and isinstance(factor, int):
+            product *= factor
+        else:
+            product = call(operator.mul, product, factor)
+    return product
 
 
 def cast(node: Node, dtype: torch.dtype, call: Callable[..., Node]) -> Node:

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from .arguments import FLOATS, check_size, differ, is_surely, math_dtype
 from .registry import Operator, define_kernel
-from .segments import FAMILY, as_vector, check_index, map_batch, resized, sum_by_index
+from .segments import (
+    FAMILY,
+    as_vector,
+    check_index,
+    map_batch,
+    naming_bad_indices,
+    resized,
+    sum_by_index,
+)
 
 
 def _head_axes(weight: Tensor) -> int:
@@ -91,8 +99,8 @@ class _GatherScatter(Operator):
             fits = weight.dim() <= x.dim() and not differ(weight.shape[:axes], per_edge[:axes])
             if not fits or weight.device != x.device:
                 raise RuntimeError(
-                    f"fastops.gather_scatter: weight must have the first sizes of {per_edge}, on "
-                    f"{x.device}, but has {list(weight.shape)} on {weight.device}"
+                    f"fastops.gather_scatter: weight must have shape {per_edge[:1]}, or more of "
+                    f"{per_edge}, on {x.device}, but has {list(weight.shape)} on {weight.device}"
                 )
         return x, src, dst, rows, weight
 
@@ -114,14 +122,18 @@ class _GatherScatter(Operator):
         self, x: Tensor, src: Tensor, dst: Tensor, rows: int, weight: Tensor | None
     ) -> Tensor:
         dtype = self._dtype(x, weight)
-        messages = x.to(math_dtype(dtype)).index_select(0, src)
-        if weight is not None:
-            messages = messages * weight.reshape(*weight.shape, *[1] * (x.dim() - weight.dim()))
-        return messages.new_zeros(resized(x, 0, rows)).index_add(0, dst, messages).to(dtype)
+        with naming_bad_indices((src, x.size(0)), (dst, rows)):
+            messages = x.to(math_dtype(dtype)).index_select(0, src)
+            if weight is not None:
+                messages = messages * weight.reshape(*weight.shape, *[1] * (x.dim() - weight.dim()))
+            return messages.new_zeros(resized(x, 0, rows)).index_add(0, dst, messages).to(dtype)
 
     def batched(
         self, x: Tensor, src: Tensor, dst: Tensor, rows: int, weight: Tensor | None = None
     ) -> Tensor:
+        if weight is not None and weight.dim() == 1:
+            raise RuntimeError("fastops.gather_scatter: weight must have an axis of edges")
+
         def shared(src: Tensor, dst: Tensor) -> Tensor:
             # The examples become heads.
             heads = None if weight is None else weight.movedim(0, 1)

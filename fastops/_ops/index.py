@@ -8,7 +8,15 @@ from torch import Tensor
 
 from .arguments import FLOATS, check_size, differ, is_surely, math_dtype, wrap_dim
 from .registry import Operator
-from .segments import as_vector, check_index, check_values, map_batch, resized, sum_by_index
+from .segments import (
+    as_vector,
+    check_index,
+    check_values,
+    map_batch,
+    naming_bad_indices,
+    resized,
+    sum_by_index,
+)
 
 
 class _IndexSelect(Operator):
@@ -32,16 +40,13 @@ class _IndexSelect(Operator):
         rows = x.size(dim) if x.dim() else 1
         if x.numel() == 0:  # torch looks at the index on some paths only
             check_values(index, rows)
-        try:
+        with naming_bad_indices((index, rows)):
             return x.index_select(dim, index).contiguous()
-        except (IndexError, RuntimeError):
-            if x.is_cpu:  # torch's error has either type, and may not name the index
-                check_values(index, rows)
-            raise
 
     def reference(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
         # The gradient is summed in the dtype that is selected from.
-        return x.to(math_dtype(x.dtype)).index_select(dim, index).to(x.dtype).contiguous()
+        with naming_bad_indices((index, x.size(dim) if x.dim() else 1)):
+            return x.to(math_dtype(x.dtype)).index_select(dim, index).to(x.dtype).contiguous()
 
     def batched(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
         axis = wrap_dim(self.name, dim, x.dim() - 1) + 1
@@ -95,7 +100,8 @@ class _IndexSelectBackward(Operator):
 
     def reference(self, grad: Tensor, sizes: Sequence[int], dim: int, index: Tensor) -> Tensor:
         wide = grad.to(math_dtype(grad.dtype))
-        return wide.new_zeros(sizes).index_add(dim, index, wide).to(grad.dtype)
+        with naming_bad_indices((index, sizes[dim] if sizes else 1)):
+            return wide.new_zeros(sizes).index_add(dim, index, wide).to(grad.dtype)
 
     def batched(self, grad: Tensor, sizes: Sequence[int], dim: int, index: Tensor) -> Tensor:
         axis, batch = wrap_dim(self.name, dim, len(sizes)) + 1, grad.size(0)
@@ -155,8 +161,9 @@ class _EmbeddingBackward(Operator):
 
     def reference(self, grad: Tensor, indices: Tensor, rows: int, *options: Any) -> Tensor:
         index = as_vector(indices)
-        terms = self._scale(grad.reshape(index.size(0), grad.size(-1)), index, rows, *options)
-        return terms.new_zeros(rows, grad.size(-1)).index_add(0, index, terms).to(grad.dtype)
+        with naming_bad_indices((index, rows)):
+            terms = self._scale(grad.reshape(index.size(0), grad.size(-1)), index, rows, *options)
+            return terms.new_zeros(rows, grad.size(-1)).index_add(0, index, terms).to(grad.dtype)
 
     def _scale(self, terms: Tensor, index: Tensor, rows: int, padding: int, mean: bool) -> Tensor:
         terms = terms.to(math_dtype(terms.dtype)).masked_fill((index == padding).unsqueeze(1), 0)

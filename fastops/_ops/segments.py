@@ -1,6 +1,7 @@
 """The two kernels under every op that adds by index, and the checks of an index list."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -76,6 +77,21 @@ def as_vector(index: Tensor) -> Tensor:
 def check_values(index: Tensor, rows: int) -> None:
     """Raises the kernels' IndexError, if they would."""
     _group(as_vector(index), rows, False, None)
+
+
+@contextlib.contextmanager
+def naming_bad_indices(*lists: tuple[Tensor, int]) -> Iterator[None]:
+    """Around torch's ops, whose error has either type and may not name the index.
+
+    Takes each index with its number of rows.
+    """
+    try:
+        yield
+    except (IndexError, RuntimeError):
+        for index, rows in lists:
+            if index.is_cpu:
+                check_values(index, rows)
+        raise
 
 
 def map_batch(

@@ -276,6 +276,13 @@ def test_a_bad_index_is_named_on_the_cpu(use, value, n):
         eval(_USES[use], {"fastops": fastops, "x": torch.randn(5, 4), "good": good, "bad": bad})
 
 
+@pytest.mark.parametrize("use", _USES)
+def test_a_bad_index_is_named_where_torchs_ops_run(use):
+    x, good, bad = torch.ones(5, 4).cfloat(), torch.tensor([0, 1]), torch.tensor([0, 7])
+    with pytest.raises(IndexError, match="index 7 at position 1"):
+        eval(_USES[use], {"fastops": fastops, "x": x, "good": good, "bad": bad})
+
+
 @needs_gpu
 @pytest.mark.parametrize(
     ("use", "value", "n"),

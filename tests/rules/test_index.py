@@ -1,6 +1,7 @@
 """The rules for adding by index."""
 
 import logging
+import math
 
 import pytest
 import torch
@@ -208,6 +209,32 @@ def test_an_input_that_is_added_to_in_place(device):
     fastops.enable(force=True)
     assert torch.compile(function)(x, index.long(), y) == 27
     assert_same(x[:, 0], x.new_tensor([1, 5, 1, 1, 1]))
+
+
+@pytest.mark.filterwarnings("error:fastops")
+def test_odd_factors_and_ranks():
+    def function(x, weight, one, vector):
+        def messages(factor):
+            return torch.zeros_like(x).index_add(0, one, x[one] * factor)
+
+        infinite = messages(math.inf).detach().isinf().float()
+        lone = vector.scatter_add(0, one[0], vector[0])
+        return messages(weight), messages(len(x)), infinite, messages(math.inf)[0].detach(), lone
+
+    inputs = leaf(5, 1, 3, 4), leaf(3, 1), torch.tensor([2]), torch.randn(5)
+    assert "_segment_sum" in check(function, *inputs, dynamic=True).kernels
+
+
+def test_no_edges_left_beside_dynamic_sizes():
+    def function(x, weight, edges, kept):
+        src, dst = edges[:, kept]
+        return scatter(x[src] * weight[kept], dst, len(x)), x[kept[: len(x)]][:, edges % 3]
+
+    fastops.enable(force=True)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    for kept in (torch.arange(9) % 2 == 0, torch.zeros(9, dtype=torch.bool)):
+        inputs = leaf(5, 3, 4), leaf(9, 3, 1), indices(5, 2, 9), kept
+        torch.testing.assert_close(evaluate(compiled, *inputs), evaluate(function, *inputs))
 
 
 @torch._dynamo.config.patch(error_on_recompile=True)
