@@ -12,8 +12,9 @@ find_library(TORCH_CPU torch_cpu PATHS "${TORCH_DIR}/lib" NO_DEFAULT_PATH REQUIR
 # One whole library for each instruction set, of which Python loads one. Linked together, they
 # would share one copy of each inline function, perhaps the AVX-512 one.
 function(add_kernels isa)
-  add_library(${isa} MODULE norm.cpp normalize.cpp softmax.cpp bias.cpp segment_sum.cpp
-                            grouping.cpp edge_dot.cpp broadcast.cpp operands.cpp)
+  add_library(${isa} MODULE norm.cpp normalize.cpp softmax.cpp loss.cpp bias.cpp
+                            segment_sum.cpp grouping.cpp edge_dot.cpp broadcast.cpp
+                            operands.cpp)
   set_target_properties(${isa} PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden)
   target_compile_features(${isa} PRIVATE cxx_std_20)
   target_compile_definitions(${isa} PRIVATE TORCH_TARGET_VERSION=0x020b000000000000)

@@ -40,6 +40,8 @@ struct PlainSum {
   // The sum is unscaled. Where `doubts(total)`, the elements are searched for one that
   // `underflows(x)`, which calls `give_up()`. A lane of zeros so costs only a second look.
   static constexpr bool kMayLeaveRange = false;
+  // A reducing op that wants its `peaks` too, and whose lanes go unread where it `ignores` them.
+  static constexpr bool kScores = false;
   // Seldom run, so that the fastest walks are not worth the time that they take to build.
   static constexpr bool kIsRare = false;
   // The peak of no elements. Being finite, it can be subtracted from -inf.
@@ -114,6 +116,13 @@ class Reduction {
   }
 
   void summarise(const Task& task, int64_t stretch, Summary& summary) const {
+    if constexpr (Op::kScores) {
+      if (op_.ignores(task.first_lane, task.lanes)) {
+        std::fill_n(summary.peaks, task.lanes, 0);
+        std::fill_n(summary.totals, task.lanes, 1);
+        return;
+      }
+    }
     walker_.summarise(task, begin(stretch), begin(stretch + 1), summary);
   }
 
@@ -151,6 +160,9 @@ class Reduction {
       total = pad(total, span, 1);
       if constexpr (Op::kMayLeaveRange) {
         in_doubt |= op.doubts(total);
+      }
+      if constexpr (Op::kScores) {
+        store(op.peaks + first + i, peak, span);
       }
       if constexpr (Op::kReduces) {
         store(out + first + i, op.factor(peak, total, Vec<T>{}), span);
@@ -297,6 +309,22 @@ class Reduction {
   int64_t stretches_;
 };
 
+template <class In, class Out, class Op>
+void reduce_folded(const Op& op, const Layout& layout, const Operands& operands) {
+  if (!layout.is_rows()) {
+    Reduction<Columns, Op, In, Out>(op, layout, operands).run();
+  } else if (layout.n <= kBriefAxis<Op>) {
+    Reduction<TinyRows, Op, In, Out>(op, layout, operands).run();
+  } else {
+    if constexpr (!Op::kIsRare) {
+      if (layout.n <= ShortRows<Op, In, In>::kStretch) {
+        return Reduction<ShortRows, Op, In, Out>(op, layout, operands).run();
+      }
+    }
+    Reduction<Rows, Op, In, Out>(op, layout, operands).run();
+  }
+}
+
 // Fills `operands.out` with `OpOf(options...)` along `dim`.
 template <template <class, class> class OpOf, Casts kCasts, class... Options>
 Tensor reduce(Operands operands, int64_t dim, Options... options) {
@@ -305,20 +333,7 @@ Tensor reduce(Operands operands, int64_t dim, Options... options) {
   }
   const Layout layout = fold(operands, dim);
   const auto run = [&]<class In, class Out>(In, Out) {
-    using Op = OpOf<Math<In>, Out>;
-    const Op op(options...);
-    if (!layout.is_rows()) {
-      Reduction<Columns, Op, In, Out>(op, layout, operands).run();
-    } else if (layout.n <= kBriefAxis<Op>) {
-      Reduction<TinyRows, Op, In, Out>(op, layout, operands).run();
-    } else {
-      if constexpr (!Op::kIsRare) {
-        if (layout.n <= ShortRows<Op, In, In>::kStretch) {
-          return Reduction<ShortRows, Op, In, Out>(op, layout, operands).run();
-        }
-      }
-      Reduction<Rows, Op, In, Out>(op, layout, operands).run();
-    }
+    reduce_folded<In, Out>(OpOf<Math<In>, Out>(options...), layout, operands);
   };
   dispatch<kCasts>(operands.x.scalar_type(), operands.out.scalar_type(), run);
   return operands.out;

@@ -141,12 +141,18 @@ FASTOPS_INLINE V pad(V v, Whole, Element<V>) {
   return v;
 }
 
+// 0, 1, 2 and so on, in integers as wide as the elements of V.
+template <class V>
+FASTOPS_INLINE auto positions() {
+  using Mask = decltype(V{} < V{});
+  return []<Element<Mask>... I>(std::integer_sequence<Element<Mask>, I...>) FASTOPS_LAMBDA {
+    return Mask{I...};
+  }(std::make_integer_sequence<Element<Mask>, kWidth<Element<V>>>{});
+}
+
 template <class V>
 FASTOPS_INLINE auto first_elements(Partial span) {
-  using Mask = decltype(V{} < V{});
-  return [&]<Element<Mask>... I>(std::integer_sequence<Element<Mask>, I...>) FASTOPS_LAMBDA {
-    return Mask{I...} < span.count;
-  }(std::make_integer_sequence<Element<Mask>, kWidth<Element<V>>>{});
+  return positions<V>() < span.count;
 }
 
 template <class V>

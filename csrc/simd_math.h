@@ -1,4 +1,4 @@
-// exp, log and powers on vectors, to about one unit in the last place.
+// exp, log, tanh and powers on vectors, to about one unit in the last place.
 #pragma once
 
 #include <cmath>
@@ -160,6 +160,15 @@ FASTOPS_INLINE V abs(V x) {
 template <class V>
 FASTOPS_INLINE V flip_sign(V x, V sign) {
   return V(bits(x) ^ (bits(sign) & bits(splat(Element<V>(-0.0)))));
+}
+
+template <class V>
+FASTOPS_CALLED V tanh(V x) {
+  const V decay = exp(-2 * abs(x)), s = x * x;
+  // Near 0 the exponentials cancel, and Lambert's continued fraction has converged in seven terms.
+  const auto is_small = s < Element<V>(0.25);
+  const V above = is_small ? x * (((s + 378) * s + 17325) * s + 135135) : flip_sign(1 - decay, x);
+  return above / (is_small ? ((28 * s + 3150) * s + 62370) * s + 135135 : 1 + decay);
 }
 
 template <class V>

@@ -2,8 +2,10 @@
 
 from . import _compiler, _cpu  # noqa: F401
 from ._ops.bias import bias_add, bias_grad
+from ._ops.cross_entropy import cross_entropy, token_log_probs
 from ._ops.gather_scatter import gather_scatter
 from ._ops.index import embedding_backward, index_select, index_select_backward
+from ._ops.linear_cross_entropy import linear_cross_entropy
 from ._ops.norm import normalize, p_norm
 from ._ops.softmax import log_softmax, logsumexp, softmax
 from ._switches import disable, enable
@@ -11,17 +13,20 @@ from ._switches import disable, enable
 __all__ = [
     "bias_add",
     "bias_grad",
+    "cross_entropy",
     "disable",
     "embedding_backward",
     "enable",
     "gather_scatter",
     "index_select",
     "index_select_backward",
+    "linear_cross_entropy",
     "log_softmax",
     "logsumexp",
     "normalize",
     "p_norm",
     "softmax",
+    "token_log_probs",
 ]
 
 _compiler.install()

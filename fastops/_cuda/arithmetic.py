@@ -55,6 +55,19 @@ def sqrt(x, PRECISE: tl.constexpr):
 
 
 @triton.jit
+def tanh(x, PRECISE: tl.constexpr):
+    """Unless PRECISE, to 2e-7 absolute."""
+    decay = exp(tl.abs(x), -2.0, PRECISE)
+    above, below = tl.where(x < 0, decay - 1, 1 - decay), 1 + decay
+    if PRECISE:
+        # Near 0 that cancels, and Lambert's continued fraction has converged after seven terms.
+        s = x * x
+        above = tl.where(s < 0.25, x * (((s + 378) * s + 17325) * s + 135135), above)
+        below = tl.where(s < 0.25, ((28 * s + 3150) * s + 62370) * s + 135135, below)
+    return divide(above, below, PRECISE)
+
+
+@triton.jit
 def whole_power(x, N: tl.constexpr):
     result = x
     for _ in tl.static_range(1, N):

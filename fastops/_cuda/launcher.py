@@ -58,6 +58,6 @@ class Launch:
             if kernel is not None:  # the interpreter compiles nothing
                 self._compiled = _bind(kernel, self._grid)
 
-    def on(self, device: int, *tensors: Tensor | None) -> None:
-        """A call without floats."""
-        self(device, tensors, tuple([None if t is None else t.data_ptr() for t in tensors]), ())
+    def on(self, device: int, *tensors: Tensor | None, floats: tuple[float, ...] = ()) -> None:
+        """For a caller that has not read the pointers already."""
+        self(device, tensors, tuple([None if t is None else t.data_ptr() for t in tensors]), floats)

@@ -97,7 +97,7 @@ def _merge(a, b, options, RESCALE: tl.constexpr):
 
 
 @triton.jit
-def _lane_starts(lane, inner, strides, VECTOR: tl.constexpr, ROWS: tl.constexpr):
+def lane_starts(lane, inner, strides, VECTOR: tl.constexpr, ROWS: tl.constexpr):
     """Each lane's first offset, and its step along the axis.
 
     Triton only notices multiples of 16. Rounding to VECTOR changes no value, and proves the
@@ -112,6 +112,19 @@ def _lane_starts(lane, inner, strides, VECTOR: tl.constexpr, ROWS: tl.constexpr)
 
 
 @triton.jit
+def peel(first, live, n, part, PEEL: tl.constexpr, EDGE: tl.constexpr):
+    """For rows that start anywhere: the start and length of a body that loads wide, and a tile of
+    the few positions before and after it, with its mask.
+    """
+    head = -first & (PEEL - 1)
+    first = (first + PEEL - 1) // PEEL * PEEL
+    length = tl.where(live, n - head, 0) // PEEL * PEEL
+    edge = tl.arange(0, EDGE)[None, :] - PEEL
+    edge = tl.where(edge < 0, edge, edge + length)
+    return first, length, edge, live & (edge >= -head) & (edge < n - head) & (part + edge * 0 == 0)
+
+
+@triton.jit
 def _load(operands, position, mask, PAD: tl.constexpr, MATH: tl.constexpr, EVICT: tl.constexpr):
     x, x_step, y, y_step = operands
     return (
@@ -121,11 +134,11 @@ def _load(operands, position, mask, PAD: tl.constexpr, MATH: tl.constexpr, EVICT
 
 
 @triton.jit
-def _summarise_stream(
+def summarise_stream(
     operands, begin, end, length, options,
     HEIGHT: tl.constexpr, TERM: tl.constexpr, RESCALE: tl.constexpr, PAD: tl.constexpr,
     LANES: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr,
-    EVICT: tl.constexpr, STAGES: tl.constexpr,
+    LOAD: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """The summary of positions `begin` to `end`.
 
@@ -138,7 +151,7 @@ def _summarise_stream(
     total = tl.zeros((LANES, WIDTH), tl.float64 if options.PRECISE else MATH)
     for start in tl.range(begin, end, BLOCK, num_stages=STAGES):
         position = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)[None, :]
-        x, y = _load(operands, position, position < length, PAD, MATH, EVICT)
+        x, y = LOAD(operands, position, position < length, PAD, MATH, EVICT)
         x, y = tl.reshape(x, SHAPE), tl.reshape(y, SHAPE)
         if HEIGHT is not None:
             top = tl.maximum(peak, tl.max(tl.max(HEIGHT(x, options), 3), 1))
@@ -149,7 +162,7 @@ def _summarise_stream(
 
 
 @triton.jit
-def _summarise_part(
+def summarise_part(
     held, streamed, ends, options, HEIGHT: tl.constexpr, TERM: tl.constexpr, RESCALE: tl.constexpr
 ):
     summary = streamed
@@ -163,10 +176,10 @@ def _summarise_part(
 
 
 @triton.jit
-def _write_part(
+def write_part(
     result, operands, held, ends, lane_values, first_tile, part_length, length, options,
     FINISH: tl.constexpr, PAD: tl.constexpr, BLOCK: tl.constexpr, STREAMS: tl.constexpr,
-    EVICT: tl.constexpr,
+    LOAD: tl.constexpr, EVICT: tl.constexpr,
 ):  # fmt: skip
     out, out_step = result
     per_lane, peak, total = lane_values
@@ -181,7 +194,7 @@ def _write_part(
         # Backwards: what was read last is the likeliest to be in cache still.
         for step in range(tl.cdiv(part_length, BLOCK) - 1, len(held) - 1, -1):
             position = first_tile + step * BLOCK
-            x, y = _load(operands, position, position < length, PAD, options.scale.dtype, EVICT)
+            x, y = LOAD(operands, position, position < length, PAD, options.scale.dtype, EVICT)
             values = FINISH(x, y, per_lane, peak, total, options)
             tl.store(out + position * out_step, values, position < length, eviction_policy=EVICT)
 
@@ -229,21 +242,14 @@ def reduce_lanes(
     lane = group * LANES + tl.arange(0, LANES)[:, None]
     live = lane < lanes
     length = tl.where(live, n, 0)
-    x_first, x_step = _lane_starts(lane, inner, strides[0], VECTOR, ROWS)
-    y_first, y_step = _lane_starts(lane, inner, strides[1], VECTOR, ROWS)
-    out_first, out_step = _lane_starts(lane, inner, strides[2], VECTOR, ROWS)
+    x_first, x_step = lane_starts(lane, inner, strides[0], VECTOR, ROWS)
+    y_first, y_step = lane_starts(lane, inner, strides[1], VECTOR, ROWS)
+    out_first, out_step = lane_starts(lane, inner, strides[2], VECTOR, ROWS)
 
     if PEEL > 1:
-        # Rows that start anywhere: the body runs between multiples of PEEL, so that it loads
-        # wide, and the few elements before and after it form a tile of their own.
-        head = -x_first & (PEEL - 1)
-        x_first = (x_first + PEEL - 1) // PEEL * PEEL
+        x_first, length, edge, edge_mask = peel(x_first, live, n, part, PEEL, EDGE)
         y_first = x_first
         out_first = x_first
-        length = tl.where(live, n - head, 0) // PEEL * PEEL
-        edge = tl.arange(0, EDGE)[None, :] - PEEL
-        edge = tl.where(edge < 0, edge, edge + length)
-        edge_mask = live & (edge >= -head) & (edge < n - head) & (part + edge * 0 == 0)
     operands = (x + x_first, x_step, y + y_first, y_step)
     weight = 1.0 if per_lane is None else tl.load(per_lane + lane, live).to(MATH)
     ends = (_load(operands, edge, edge_mask, PAD, MATH, ""), edge, edge_mask) if PEEL > 1 else None
@@ -253,9 +259,9 @@ def reduce_lanes(
     first_tile = begin + tl.arange(0, BLOCK)[None, :]
     streamed = None
     if STREAMS and STAGE != WRITE:
-        streamed = _summarise_stream(
+        streamed = summarise_stream(
             operands, begin + HELD * BLOCK, end, length, Options(scale, p, PRECISE, ORDER),
-            HEIGHT, TERM, RESCALE, PAD, LANES, BLOCK, WIDTH, RUN, TWICE, STAGES,
+            HEIGHT, TERM, RESCALE, PAD, LANES, BLOCK, WIDTH, RUN, _load, TWICE, STAGES,
         )  # fmt: skip
     held = ()
     for i in tl.static_range(HELD):
@@ -276,7 +282,7 @@ def reduce_lanes(
         part_totals = tl.load(totals + every * part_step, exists, 0.0)
         summary = _collapse(part_peaks, part_totals, Options(scale, p, PRECISE, ORDER), RESCALE)
     else:
-        summary = _summarise_part(
+        summary = summarise_part(
             held, streamed, ends, Options(scale, p, PRECISE, ORDER), HEIGHT, TERM, RESCALE
         )
 
@@ -290,8 +296,8 @@ def reduce_lanes(
         )
         tl.store(out + lane, result, live)
     else:
-        _write_part(
+        write_part(
             (out + out_first, out_step), operands, held, ends, (weight, summary[0], summary[1]),
             first_tile, end - begin, length, Options(scale, p, PRECISE, ORDER),
-            FINISH, PAD, BLOCK, STREAMS, ONCE,
+            FINISH, PAD, BLOCK, STREAMS, _load, ONCE,
         )  # fmt: skip

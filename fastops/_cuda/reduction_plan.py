@@ -45,14 +45,14 @@ def _alignment(layout: Layout, widest: int) -> int:
     return 1
 
 
-class _Walk(NamedTuple):
+class Walk(NamedTuple):
     layout: Layout
     vector: int  # elements in one load
     alignment: int
     peel: int  # unless 1, rows are trimmed at both ends to this alignment
 
 
-def _walk(layout: Layout, widest: int, itemsize: int) -> _Walk:
+def choose_walk(layout: Layout, widest: int, itemsize: int) -> Walk:
     alignment = _alignment(layout, widest)
     if (
         alignment < widest
@@ -60,15 +60,12 @@ def _walk(layout: Layout, widest: int, itemsize: int) -> _Walk:
         and layout.n >= _SHORTEST_PEELED_ROW
         and len(set(layout.strides)) == 1
     ):
-        return _Walk(layout, min(widest, VECTOR_BYTES // itemsize), 1, widest)
-    return _Walk(layout, min(alignment, VECTOR_BYTES // itemsize), alignment, 1)
+        return Walk(layout, min(widest, VECTOR_BYTES // itemsize), 1, widest)
+    return Walk(layout, min(alignment, VECTOR_BYTES // itemsize), alignment, 1)
 
 
-def _arguments(
-    op: Reduction, walk: _Walk, tile: tiling.Tiling, parts: int, part_length: int
-) -> dict[str, Any]:
+def tile_arguments(walk: Walk, tile: tiling.Tiling, parts: int, part_length: int) -> dict[str, Any]:
     layout = walk.layout
-    threads_per_lane = max(1, tiling.WARP * tile.warps // tile.lanes)
     run = walk.vector if layout.is_rows else 1
     return {
         "lanes": layout.lanes,
@@ -77,23 +74,15 @@ def _arguments(
         "parts": parts,
         "part_length": part_length,
         "strides": tuple(map(tuple, layout.strides)),
-        "HEIGHT": op.height,
-        "TERM": op.term,
-        "RESCALE": op.rescale,
-        "FINISH": op.finish,
-        "PAD": op.pad,
-        "ORDER": op.order,
-        "REDUCES": op.reduces,
         "LANES": tile.lanes,
         "BLOCK": tile.block,
         "HELD": tile.held,
         "STREAMS": part_length > tile.held * tile.block,
-        "WIDTH": min(tile.block, threads_per_lane * walk.vector) // run,
+        "WIDTH": min(tile.block, tile.threads_per_lane * walk.vector) // run,
         "RUN": run,
         "STAGES": tile.stages,
         # A tile with fewer elements than threads would be loaded once for each thread.
-        "PARTS": max(next_power_of_2(parts), threads_per_lane),
-        "EDGE": max(2 * walk.peel, threads_per_lane),
+        "EDGE": max(2 * walk.peel, tile.threads_per_lane),
         "ROWS": layout.is_rows,
         "VECTOR": walk.alignment,
         "PEEL": walk.peel,
@@ -121,7 +110,7 @@ def _plan(
     widest = 1 if any(misalignments[:2]) else VECTOR_BYTES // min(d.itemsize for d in dtypes[:2])
     hardware = launcher.hardware(device)
     joined = tiling.rows_to_join(layout, widest) if op.reduces else 1
-    walk = _walk(layout.joined(joined), widest, dtypes[0].itemsize)
+    walk = choose_walk(layout.joined(joined), widest, dtypes[0].itemsize)
     work = tiling.Work(
         dtypes[0].itemsize,
         walk.vector,
@@ -135,14 +124,25 @@ def _plan(
     part_length = cdiv(walk.layout.n, tile.parts * step) * step
     parts = cdiv(walk.layout.n, part_length)
 
-    def bind(stage: tl.constexpr, walk: _Walk, tile: tiling.Tiling, parts: int) -> launcher.Launch:
+    def bind(stage: tl.constexpr, walk: Walk, tile: tiling.Tiling, parts: int) -> launcher.Launch:
         overlaps = stage is not reduction.WHOLE and hardware.overlaps_launches
-        arguments = _arguments(op, walk, tile, parts, part_length)
+        arguments = tile_arguments(walk, tile, parts, part_length) | {
+            "HEIGHT": op.height,
+            "TERM": op.term,
+            "RESCALE": op.rescale,
+            "FINISH": op.finish,
+            "PAD": op.pad,
+            "ORDER": op.order,
+            "REDUCES": op.reduces,
+            "STAGE": stage.value,
+            "OVERLAPS": overlaps,
+            "PARTS": max(next_power_of_2(parts), tile.threads_per_lane),
+        }
         only_merges = op.reduces and stage is reduction.WRITE
         return launcher.Launch(
             reduction.reduce_lanes,
             cdiv(walk.layout.lanes, tile.lanes) * (1 if only_merges else parts),
-            arguments | {"STAGE": stage.value, "OVERLAPS": overlaps},
+            arguments,
             num_warps=tile.warps,
             launch_pdl=overlaps and stage is reduction.WRITE,
         )
@@ -153,7 +153,7 @@ def _plan(
     if op.reduces:
         # The summaries of joined rows lie just as those of that many more parts would.
         parts *= joined
-        walk, tile = _Walk(layout, 1, _alignment(layout, widest), 1), tiling.merging(layout, parts)
+        walk, tile = Walk(layout, 1, _alignment(layout, widest), 1), tiling.merging(layout, parts)
     return _Plan((summarise, bind(reduction.WRITE, walk, tile, parts)), 2 * layout.lanes * parts)
 
 

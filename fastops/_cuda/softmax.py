@@ -13,7 +13,7 @@ from .reduction_plan import Reduction, empty_like, reduce, reduce_to_lanes
 
 
 @triton.jit
-def _height(x, options):
+def height(x, options):
     return x
 
 
@@ -29,13 +29,13 @@ def _term(x, y, peak, options):
 
 
 @triton.jit
-def _quick_term(x, y, peak, options):
+def quick_term(x, y, peak, options):
     # A logarithm hides the error of the quick exponential.
     return _rescale(x, peak, options, False)
 
 
 @triton.jit
-def _quick_rescale(peak, top, options):
+def quick_rescale(peak, top, options):
     return _rescale(peak, top, options, False)
 
 
@@ -86,9 +86,9 @@ def _finish_log_softmax_backward(grad, output, per_lane, peak, total, options):
     return (grad - exp(output, 1.0, options.PRECISE) * total) * options.scale
 
 
-_SOFTMAX = Reduction(_term, _finish_softmax, _height, _rescale, -math.inf)
+_SOFTMAX = Reduction(_term, _finish_softmax, height, _rescale, -math.inf)
 _WEIGHTED_SOFTMAX = replace(_SOFTMAX, finish=_finish_weighted_softmax)
-_LOG_SOFTMAX = Reduction(_quick_term, _finish_log_softmax, _height, _quick_rescale, -math.inf)
+_LOG_SOFTMAX = Reduction(quick_term, _finish_log_softmax, height, quick_rescale, -math.inf)
 _LOGSUMEXP = replace(_LOG_SOFTMAX, finish=_finish_logsumexp, reduces=True)
 _SOFTMAX_BACKWARD = Reduction(_weighted_grad_term, _finish_softmax_backward, inputs=2)
 _LOG_SOFTMAX_BACKWARD = Reduction(_grad_term, _finish_log_softmax_backward, inputs=2)

@@ -18,6 +18,10 @@ class Tiling(NamedTuple):
     parts: int = 1  # programs that share one lane
     stages: int | None = None  # streamed tiles in flight, through shared memory
 
+    @property
+    def threads_per_lane(self) -> int:
+        return max(1, WARP * self.warps // self.lanes)
+
 
 class Work(NamedTuple):
     """What the choice depends on, beside the layout."""

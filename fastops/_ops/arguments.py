@@ -47,6 +47,14 @@ def check_number(op: str, name: str, value: float) -> float:
     return value
 
 
+def check_divisor(op: str, name: str, divisor: float) -> None:
+    # Kernels multiply by the reciprocal, in float32.
+    if not 1e-30 <= divisor <= 1e30:
+        raise ValueError(
+            f"fastops.{op}: {name} must be positive, from 1e-30 to 1e+30, but is {divisor}"
+        )
+
+
 def check_size(op: str, name: str, size: int) -> None:
     if is_surely(size < 0):
         raise RuntimeError(f"fastops.{op}: {name} must not be negative, but is {size}")

@@ -20,6 +20,7 @@ from .arguments import math_dtype
 _LIBRARY = torch.library.Library("fastops", "DEF")
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
 
 # The Triton implementation of each kernel, by the kernel's name.
 TRITON_KERNELS: dict[str, Callable[..., Any]] = {}
@@ -57,11 +58,12 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callabl
     return call
 
 
-def define_composite(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> None:
-    """A private op that calls kernels, for rules to put into graphs."""
+def define_composite(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """A private op that calls kernels, and is one node in a compiled graph."""
     name, op = _define(schema)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
+    return op
 
 
 @functools.cache
@@ -90,6 +92,14 @@ def _needs_no_dispatch(x: Tensor) -> bool:
     )
 
 
+class _RefuseTangents(torch.autograd.Function):
+    """While a graph is traced, nothing else tells of forward-mode AD."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Callable[..., Tensor], *args: Any) -> Tensor:
+        return call(*args)
+
+
 class Operator:
     """An op whose first argument is a tensor and whose result is one. Constructing registers it.
 
@@ -98,11 +108,13 @@ class Operator:
 
     def __init__(self, schema: str) -> None:
         self.name, self.op = _define(schema)
+        self._defaults = tuple(argument.default_value for argument in self.op._schema.arguments)
         for key in ("CPU", "CUDA"):
             _LIBRARY.impl(self.name, self._on_backend, key)
         _LIBRARY.impl(self.name, self._on_other_backends, "CompositeExplicitAutograd")
         _LIBRARY.impl(self.name, self._on_autograd, "Autograd", with_keyset=True)
-        _LIBRARY.impl(self.name, self._on_autocast, "AutocastCUDA")
+        for autocast in self.autocast_keys:
+            _LIBRARY.impl(self.name, self._on_autocast, autocast.name)
         torch.library.register_fake(self.op, self._on_fake, lib=_LIBRARY)
         torch.library.register_vmap(self.op, self._on_vmap, lib=_LIBRARY)
         self._function = self._autograd_function()
@@ -120,6 +132,11 @@ class Operator:
     """The vmap rule. Takes unchecked arguments, every tensor with the batch as its first axis."""
 
     widens_under_autocast = False
+    autocast_keys: tuple[DispatchKey, ...] = (DispatchKey.AutocastCUDA,)
+
+    def with_defaults(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The dispatcher leaves out the last arguments where they have their default values."""
+        return args + self._defaults[len(args) :]
 
     def has_kernel(self, *args: Any) -> bool:
         """If not, `reference` runs. Takes unchecked arguments."""
@@ -129,9 +146,17 @@ class Operator:
         return self.run(*args)
 
     def autocast(self, *args: Any) -> tuple[Any, ...]:
-        """The arguments under CUDA autocast. Takes them unchecked."""
+        """The arguments under autocast. Takes them unchecked."""
         x, *options = args
         return (x.to(math_dtype(x.dtype)), *options) if self.widens_under_autocast else args
+
+    def record(self, ctx: Any, keyset: DispatchKeySet, *args: Any) -> Tensor:
+        """The forward, when a backward may follow."""
+        result = (
+            self.run(*args) if _backend_is_next(keyset.raw_repr()) else self._pass_on(keyset, *args)
+        )
+        self.save(ctx, result, *args)
+        return result
 
     def save(self, ctx: Any, result: Tensor, *args: Any) -> None:
         ctx.save_for_backward(*(a for a in args if isinstance(a, Tensor)))
@@ -169,7 +194,7 @@ class Operator:
         return (self.fake if self.has_kernel(*args) else self.reference)(*self.check(*args))
 
     def _on_autocast(self, *args: Any) -> Tensor:
-        with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastCUDA)):
+        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
             return self.op(*self.autocast(*args))
 
     def _on_vmap(self, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
@@ -185,25 +210,21 @@ class Operator:
         # `torch.func.grad`, and cost several microseconds when there is nothing to record.
         if _is_transformed() or not self.has_kernel(*args):
             return self.reference(*self.check(*args))
-        records = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-        if not records and _backend_is_next(keyset.raw_repr()):
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            return self._function.apply(keyset, *self.check(*args))
+        if _backend_is_next(keyset.raw_repr()):
             return self.run(*self.check(*args))
-        return self._function.apply(keyset, *self.check(*args))
+        return _RefuseTangents.apply(self._pass_on, keyset, *args)
+
+    def _pass_on(self, keyset: DispatchKeySet, *args: Any) -> Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
 
     def _autograd_function(self) -> Any:
-        def forward(ctx: Any, keyset: DispatchKeySet, *args: Any) -> Tensor:
-            if _backend_is_next(keyset.raw_repr()):
-                result = self.run(*args)
-            else:
-                with torch._C._AutoDispatchBelowAutograd():
-                    result = self.op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
-            self.save(ctx, result, *args)
-            return result
-
         def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             grads = (None, *self.backward(ctx, grad))
             return grads + (None,) * (len(ctx.needs_input_grad) - len(grads))
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        methods = {"forward": staticmethod(self.record), "backward": staticmethod(backward)}
         name = "Fastops" + self.name.title().replace("_", "")
         return type(name, (torch.autograd.Function,), methods)

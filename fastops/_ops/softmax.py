@@ -11,6 +11,7 @@ from .arguments import (
     HALVES,
     as_dims,
     check_alike,
+    check_divisor,
     check_float,
     check_number,
     math_dtype,
@@ -21,17 +22,6 @@ from .axes import empty_after_step, reduce_axes, reduced_shape
 from .registry import Operator, define_kernel
 
 _FAMILY = "softmax"
-
-# Kernels multiply by the reciprocal, in float32.
-_LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 1e-30, 1e30
-
-
-def _check_temperature(op: str, temperature: float) -> None:
-    if not _LOWEST_TEMPERATURE <= temperature <= _HIGHEST_TEMPERATURE:
-        raise ValueError(
-            f"fastops.{op}: temperature must be positive, from {_LOWEST_TEMPERATURE} to "
-            f"{_HIGHEST_TEMPERATURE}, but is {temperature}"
-        )
 
 
 class _SoftmaxBackward(Operator):
@@ -56,7 +46,7 @@ class _SoftmaxBackward(Operator):
         check_alike(self.name, "grad and output", grad, output)
         check_float(self.name, "the dtype of grad", grad.dtype)
         check_float(self.name, "input_dtype", input_dtype)
-        _check_temperature(self.name, temperature)
+        check_divisor(self.name, "temperature", temperature)
         return grad, output, wrap_dim(self.name, dim, grad.dim()), input_dtype, temperature
 
     def run(
@@ -99,7 +89,7 @@ class _Softmax(Operator):
         self, x: Tensor, dim: int, dtype: torch.dtype | None = None, temperature: float = 1.0
     ) -> tuple[Any, ...]:
         check_float(self.name, "dtype" if dtype else "the dtype of input x", dtype or x.dtype)
-        _check_temperature(self.name, temperature)
+        check_divisor(self.name, "temperature", temperature)
         return x, wrap_dim(self.name, dim, x.dim()), dtype or x.dtype, temperature
 
     def reference(self, x: Tensor, dim: int, dtype: torch.dtype, temperature: float) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -26,16 +26,18 @@ class Op:
     takes_0d: bool = True
     spell: Callable = lambda *args: args  # adds the arguments that follow from the shapes
     kernels: tuple[str, ...] | None = None  # unless it is one, named after the op
+    keywords: dict = field(default_factory=dict)
+    picks: bool = False  # a class, so there must be one
 
     @property
     def raw(self):
         return getattr(torch.ops.fastops, self.name).default
 
     def __call__(self, *args):
-        return getattr(fastops, self.name, self.raw)(*self.spell(*args))
+        return getattr(fastops, self.name, self.raw)(*self.spell(*args), **self.keywords)
 
     def call_raw(self, *args):
-        return self.raw(*self.spell(*args))
+        return self.raw(*self.spell(*args), **self.keywords)
 
     def sample(self, shape, dim, dtype=torch.float32, device="cpu", requires_grad=False):
         args = self.arguments(lambda: 3 * torch.randn(shape, dtype=dtype, device=device), dim)
@@ -190,6 +192,55 @@ def _index_op(name, spell, stock, has_axis, kernels=("_group", "_segment_sum")):
     )
 
 
+def _spell_cross_entropy(x):
+    classes, lanes = (x.size(1), x.shape[:1] + x.shape[2:]) if x.dim() > 1 else (x.size(0), ())
+    target = _uneven_index(math.prod(lanes), classes, x).view(lanes)
+    return x, target
+
+
+def _spell_token_log_probs(x):
+    return x, _uneven_index(math.prod(x.shape[:-1]), x.size(-1), x).view(x.shape[:-1])
+
+
+def _spell_linear_cross_entropy(x):
+    # Powers of two, one in each row, make the same logits in whatever order they are summed.
+    column = torch.arange(x.size(-1), device=x.device)
+    row = torch.arange(7, device=x.device)[:, None]
+    matrix = ((row * 5 % (x.size(-1) or 1) == column) * (row % 3 - 1.5).sign() / 2).to(x.dtype)
+    return x, matrix, _uneven_index(math.prod(x.shape[:-1]), 7, x).view(x.shape[:-1])
+
+
+def _stock_cross_entropy(x, target):
+    # On a strided 16-bit input, torch's autocast would round the log-probabilities.
+    wide = x.float() if torch.is_autocast_enabled(x.device.type) and x.itemsize == 2 else x
+    return F.cross_entropy(wide, target, reduction="none")
+
+
+def _stock_token_log_probs(x, index):
+    return x.log_softmax(-1).gather(-1, index.unsqueeze(-1)).squeeze(-1)
+
+
+def _stock_linear_cross_entropy(x, matrix, target):
+    return _stock_cross_entropy(F.linear(x, matrix).view(-1, 7), target.view(-1)).view(target.shape)
+
+
+def _loss(name, spell, stock, kernel, **traits):
+    return Op(
+        name,
+        lambda x: stock(*spell(x)),
+        lambda draw, dim: (draw(),),
+        # A small loss is the logarithm of a sum near 1.
+        lambda exact, args, dim: exact.abs().nan_to_num(0, 0).clamp(min=1),
+        axis_at=None,
+        takes_0d=False,
+        spell=spell,
+        kernels=kernel,
+        **traits,
+    )
+
+
+_EACH = {"reduction": "none"}
+
 OPS = [
     Op("softmax", torch.softmax, lambda draw, dim: (draw(), dim), _result_scale),
     Op("log_softmax", torch.log_softmax, lambda draw, dim: (draw(), dim), _result_scale),
@@ -243,6 +294,24 @@ OPS = [
     ),
     _index_op("embedding_backward", _spell_embedding_backward, _stock_embedding_backward, False),
     _index_op("gather_scatter", _spell_gather_scatter, _stock_gather_scatter, False),
+    _loss(
+        "cross_entropy",
+        _spell_cross_entropy,
+        _stock_cross_entropy,
+        ("_score",),
+        keywords=_EACH,
+        picks=True,
+    ),
+    _loss(
+        "token_log_probs", _spell_token_log_probs, _stock_token_log_probs, ("_score",), picks=True
+    ),
+    _loss(
+        "linear_cross_entropy",
+        _spell_linear_cross_entropy,
+        _stock_linear_cross_entropy,
+        ("_score_linear", "_score_rows_"),
+        keywords=_EACH,
+    ),
 ]
 
 

@@ -30,7 +30,7 @@ def _of_tensors(function, args):
 def test_opcheck(op, device, dtype, layout):
     args = map_inputs(LAYOUTS[layout], op.sample((2, 5, 3, 4), 1, dtype, device))
     torch.library.opcheck(
-        op.raw, op.spell(*map_tensors(lambda t: t.detach().requires_grad_(), args))
+        op.raw, op.spell(*map_tensors(lambda t: t.detach().requires_grad_(), args)), op.keywords
     )
 
 
@@ -190,8 +190,12 @@ def test_meta_tensors(op):
 def test_other_devices_get_torchs_ops(op):
     args = op.sample((3, 4), 1)
     other_device = torch._C.DispatchKeySet(torch._C.DispatchKey.XLA)
-    assert not kernels_run(op.raw.redispatch, other_device, *op.spell(*args))
-    torch.testing.assert_close(op.raw.redispatch(other_device, *op.spell(*args)), op.stock(*args))
+
+    def call():
+        return op.raw.redispatch(other_device, *op.spell(*args), **op.keywords)
+
+    assert not kernels_run(call)
+    torch.testing.assert_close(call(), op.stock(*args))
 
 
 def test_inference_mode(op, device):

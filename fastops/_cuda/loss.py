@@ -1,0 +1,155 @@
+"""The kernels of the loss family: plans and launches of the one in `scores.py`."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from . import tiling
+from .indices import bind
+from .launcher import VECTOR_BYTES, Launch
+from .layout import Layout, fold
+from .reduction_plan import choose_walk, empty_like, tile_arguments
+from .scores import score_lanes
+
+
+def _tiling(
+    layout: Layout, itemsize: int, vector: int, scores: bool, writes: bool
+) -> tiling.Tiling:
+    if not scores and layout.is_rows and layout.n > 4096:
+        block = 8192 // itemsize
+        return tiling.Tiling(1, block, 8, parts=cdiv(layout.n, block))
+    if layout.is_columns and layout.n <= 32:
+        # In tiles of the table's shape, nothing has to pass from thread to thread.
+        return tiling.Tiling(256, 1, 4, held=layout.n)
+    # As for a device that any number of lanes will fill: a loss is scored by one program.
+    work = tiling.Work(itemsize, vector, 1, not writes, True, multiprocessors=1)
+    tile = tiling.choose(layout, work._replace(reduces=work.reduces and layout.is_rows))
+    return tile._replace(parts=1)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    shape: torch.Size,
+    dim: int,
+    strides: tuple[tuple[int, ...], tuple[int, ...]],  # of x and of its gradient
+    dtypes: tuple[torch.dtype, torch.dtype | None],  # of x and of the class weights
+    misalignment: int,
+    ignore_index: int,
+    upstream_step: int | None,  # None if no gradient is written
+    divides: bool,
+    scores: bool,
+    smooths: bool,
+    caps: bool,
+    device: int,
+) -> Launch | None:
+    layout = fold(shape, dim, strides)
+    if layout is None:
+        return None
+    itemsize = dtypes[0].itemsize
+    walk = choose_walk(layout, 1 if misalignment else VECTOR_BYTES // itemsize, itemsize)
+    n = max(layout.n, 1)
+    tile = _tiling(layout._replace(n=n), itemsize, walk.vector, scores, upstream_step is not None)
+    step = max(tile.held, 1) * tile.block
+    part_length = cdiv(n, tile.parts * step) * step
+    parts = cdiv(n, part_length)
+    arguments = tile_arguments(walk, tile, parts, part_length) | {
+        "ignore_index": ignore_index,
+        "upstream_step": upstream_step,
+        "SCORES": scores,
+        "SMOOTHS": smooths,
+        "CAPS": caps,
+    }
+    return bind(score_lanes, cdiv(layout.lanes, tile.lanes) * parts, tile.warps, device, arguments)
+
+
+def _run(
+    x: Tensor,
+    dim: int,
+    target: Tensor,
+    weight: Tensor | None,
+    options: tuple[int, float, float, float | None],
+    table: Tensor | None = None,
+    upstream: Tensor | None = None,
+    divisor: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Returns the table, which it makes unless it is given."""
+    ignore_index, smoothing, scale, cap = options
+    device, scores = x.get_device(), table is None
+    plan = _plan(
+        x.shape,
+        dim,
+        (x.stride(), (x if out is None else out).stride()),
+        (x.dtype, None if weight is None else weight.dtype),
+        x.data_ptr() % VECTOR_BYTES,
+        ignore_index,
+        None if upstream is None else upstream.stride(0),
+        divisor is not None,
+        scores,
+        smoothing > 0,
+        cap is not None,
+        device,
+    )
+    if plan is None:
+        # The kernel may work in place, so the gradient can hold the copy.
+        x = x.contiguous() if out is None else out.copy_(x)
+        return _run(x, dim, target, weight, options, table, upstream, divisor, out)
+
+    if table is None:
+        table = x.new_empty(4, target.numel(), dtype=torch.promote_types(x.dtype, torch.float32))
+    if target.numel():
+        weight = None if weight is None else weight.contiguous()
+        mean = (
+            weight.mean(dtype=table.dtype) if weight is not None and smoothing and scores else None
+        )
+        tensors = x, target.contiguous(), weight, mean, upstream, divisor, table.contiguous(), out
+        plan.on(device, *tensors, floats=(smoothing, scale, cap or math.inf))
+    return table
+
+
+def score(
+    x: Tensor,
+    dim: int,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    scale: float,
+) -> Tensor:
+    return _run(x, dim, target, weight, (ignore_index, smoothing, scale, None))
+
+
+def score_backward(
+    x: Tensor,
+    dim: int,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    scale: float,
+    table: Tensor,
+    upstream: Tensor,
+    divisor: Tensor | None,
+) -> Tensor:
+    out = empty_like(x)
+    options = ignore_index, smoothing, scale, None
+    _run(x, dim, target, weight, options, table, upstream, divisor, out)
+    return out
+
+
+def score_rows_(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    scale: float,
+    cap: float | None,
+    upstream: Tensor | None,
+) -> Tensor:
+    out = None if upstream is None else x
+    options = ignore_index, smoothing, scale, cap
+    return _run(x, 1, target, weight, options, upstream=upstream, out=out)

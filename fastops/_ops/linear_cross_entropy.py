@@ -1,0 +1,199 @@
+"""A linear layer and its cross entropy, without the tensor of logits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C import DispatchKeySet
+
+from .arguments import HALVES, check_divisor, check_number, differ, math_dtype
+from .chunks import score_linear
+from .losses import (
+    Loss,
+    Options,
+    check_options,
+    check_target,
+    check_weight,
+    reduce_table,
+    unfused_loss,
+    without_ignored,
+)
+
+# Until the loss scale is known, gradients of float16 logits are kept just below this.
+_FLOAT16_HEADROOM = 2.0**14
+
+
+def _score(
+    args: Sequence[Any], upstream: Tensor | None = None, wanted: Sequence[bool] = (False,) * 3
+) -> tuple[Tensor, ...]:
+    x, matrix, bias, target, weight, options = args
+    count = target.numel()
+    if upstream is not None:
+        upstream = upstream.reshape(-1).expand(count)
+    tensors = x.reshape(count, x.size(-1)), matrix, bias, target.reshape(count), weight
+    return score_linear(*tensors, *options.for_kernels, options.cap, upstream, wanted)
+
+
+def _stand_in(x: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+    """The upstream gradient that the forward assumes."""
+    one = x.new_ones((), dtype=math_dtype(x.dtype))
+    if x.dtype != torch.float16:
+        return one
+    largest = one if weight is None else weight.abs().amax().to(one.dtype).clamp(min=1e-30)
+    return _FLOAT16_HEADROOM / options.scale / largest
+
+
+def _scaled(gradient: Tensor, factor: Tensor, like: Tensor) -> Tensor:
+    if like.dtype not in HALVES:
+        return (gradient * factor).view(like.shape)
+    # A 0-d factor would be rounded to 16 bits first, and a plain product would be float32.
+    return torch.mul(gradient, factor[None], out=like.new_empty(gradient.shape)).view(like.shape)
+
+
+class _LossOfLinear(Loss):
+    def fake(self, *args: Any) -> Tensor:
+        x, _, _, target, _, options = args
+        return x.new_empty(target.shape if options.reduction == "none" else (), dtype=options.dtype)
+
+    def run(self, *args: Any) -> Tensor:
+        return reduce_table(_score(args)[0], args[3], args[5])[0]
+
+    def reference(
+        self,
+        x: Tensor,
+        matrix: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        weight: Tensor | None,
+        options: Options,
+    ) -> Tensor:
+        if not target.is_floating_point():
+            x = without_ignored(x, target, options)
+        return unfused_loss(F.linear(x, matrix, bias), x.dim() - 1, target, weight, options)
+
+    def record(self, ctx: Any, keyset: DispatchKeySet, *args: Any) -> Tensor:
+        x, matrix, bias, target, weight, options = args
+        ctx.options, ctx.wanted = options, [t is not None and t.requires_grad for t in args[:3]]
+        if options.reduction == "none":
+            ctx.save_for_backward(*args[:5])
+            return reduce_table(_score(args)[0], target, options)[0]
+        # The gradients are linear in one number, so they are made while the logits are at hand.
+        stand_in = _stand_in(x, weight, options)
+        table, *gradients = _score(args, stand_in, ctx.wanted)
+        result, divisor = reduce_table(table, target, options)
+        if divisor is not None:
+            stand_in = stand_in * divisor.where((target != options.ignore_index).any(), 1)
+        ctx.save_for_backward(x, matrix, bias, target, weight, stand_in, *gradients)
+        return result
+
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        args = *saved[:5], ctx.options
+        if torch.is_grad_enabled():
+            return self.unfused_backward(grad, *args)
+        grad = grad.to(math_dtype(args[0].dtype))
+        if ctx.options.reduction == "none":
+            found = zip(_score(args, grad, ctx.wanted)[1:], args, ctx.wanted, strict=False)
+            return tuple(g.view(t.shape).to(t.dtype) if wanted else None for g, t, wanted in found)
+        factor = grad / saved[5]
+        found = zip(saved[6:], args, ctx.wanted, strict=False)
+        return tuple(_scaled(g, factor, t) if wanted else None for g, t, wanted in found)
+
+
+class _LinearCrossEntropy(_LossOfLinear):
+    def __init__(self) -> None:
+        super().__init__(
+            "linear_cross_entropy(Tensor x, Tensor linear_weight, Tensor target, "
+            "Tensor? linear_bias=None, Tensor? weight=None, int ignore_index=-100, "
+            'str reduction="mean", float label_smoothing=0.0, float? softcap=None, '
+            "ScalarType? dtype=None) -> Tensor"
+        )
+
+    def has_kernel(self, *args: Any) -> bool:
+        return not args[2].is_floating_point()
+
+    def check(self, *args: Any) -> tuple[Any, ...]:
+        x, matrix, target, bias, weight, ignored, reduction, smoothing, cap, dtype = (
+            self.with_defaults(args)
+        )
+        options = check_options(self.name, x, ignored, reduction, smoothing, dtype)._replace(
+            cap=cap
+        )
+        if cap is not None:
+            check_divisor(self.name, "softcap", cap)
+        if x.dim() == 0 or matrix.dim() != 2:
+            raise RuntimeError(
+                "fastops.linear_cross_entropy: the input must have an axis of features and "
+                f"linear_weight two axes, but they have {list(x.shape)} and {list(matrix.shape)}"
+            )
+        classes = matrix.size(0)
+        self._check_parameter("linear_weight", matrix, x, [classes, x.size(-1)])
+        if bias is not None:
+            self._check_parameter("linear_bias", bias, x, [classes])
+        target = check_target(self.name, target, x, [*x.shape[:-1], classes], x.dim() - 1)
+        check_weight(self.name, weight, x, classes, target, options)
+        return x, matrix, bias, target, weight, options
+
+    def _check_parameter(self, name: str, tensor: Tensor, x: Tensor, shape: list[int]) -> None:
+        if differ(tensor.shape, shape) or (tensor.dtype, tensor.device) != (x.dtype, x.device):
+            raise RuntimeError(
+                f"fastops.{self.name}: {name} must be {x.dtype}{shape} on {x.device}, but is "
+                f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}"
+            )
+
+    def autocast(self, *args: Any) -> tuple[Any, ...]:
+        x, matrix, target, bias, weight, *options, dtype = self.with_defaults(args)
+        low = torch.get_autocast_dtype(x.device.type)
+        x, matrix, bias = (
+            t.to(low) if t is not None and t.dtype in (torch.float32, *HALVES) else t
+            for t in (x, matrix, bias)
+        )
+        dtype = dtype or math_dtype(x.dtype)
+        weight = None if weight is None else weight.to(dtype)
+        return x, matrix, target, bias, weight, *options, dtype
+
+
+class _ScaledLinearCrossEntropy(_LossOfLinear):
+    """For the rules, which have checked its arguments and settled its dtypes."""
+
+    autocast_keys = ()
+
+    def __init__(self) -> None:
+        super().__init__(
+            "_linear_cross_entropy(Tensor x, Tensor matrix, Tensor? bias, Tensor target, "
+            "Tensor? weight, int ignore_index, float smoothing, str reduction, ScalarType dtype, "
+            "float scale, float? cap) -> Tensor"
+        )
+
+    def check(self, *args: Any) -> tuple[Any, ...]:
+        return *args[:5], Options(*args[5:])
+
+
+_linear_cross_entropy = _LinearCrossEntropy()
+_ScaledLinearCrossEntropy()
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """The cross entropy of `F.linear(input, linear_weight, linear_bias)`, a chunk at a time.
+
+    Classes are on the last axis. With `softcap`, logits become `softcap * tanh(logits / softcap)`.
+    """
+    name = "linear_cross_entropy"
+    smoothing = check_number(name, "label_smoothing", label_smoothing)
+    cap = None if softcap is None else check_number(name, "softcap", softcap)
+    return _linear_cross_entropy.op(
+        input, linear_weight, target, linear_bias, weight, ignore_index, reduction, smoothing, cap
+    )
