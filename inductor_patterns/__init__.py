@@ -9,6 +9,8 @@ from typing import NamedTuple
 # Each rule's name, and the module whose `REWRITES` holds it, in the order of applying.
 RULES = {
     "log_of_softmax": "log_of_softmax",
+    "linear_cross_entropy": "loss",
+    "cross_entropy": "loss",
     "gather_scatter": "index",
     "index_add": "index",
     "log_softmax": "softmax",

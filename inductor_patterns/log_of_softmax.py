@@ -12,6 +12,7 @@ from torch.fx.node import Target
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .rule import Invalid, Proposal, Rewrite, Stage
+from .user_graph import example, name
 
 aten = torch.ops.aten
 fastops = torch.ops.fastops
@@ -44,17 +45,10 @@ _VIEWS = frozenset(
 )
 
 
-def _name(node: Node) -> Target | None:
-    if node.op != "call_function":
-        return node.target
-    known = getattr(node.target, "__module__", None) in ("torch", "torch._C._nn", "_operator")
-    return node.target.__name__ if known and "out" not in node.kwargs else None  # type: ignore[union-attr]
-
-
 def _is_only_read(tensor: Node, until: Node, through_views: bool) -> bool:
     return all(
-        _name(user) in _READERS
-        or (through_views and _name(user) in _VIEWS and _is_only_read(user, until, True))
+        name(user) in _READERS
+        or (through_views and name(user) in _VIEWS and _is_only_read(user, until, True))
         for user in tensor.users
         if user < until
     )
@@ -75,9 +69,7 @@ def _propose(match: Match) -> Proposal | None:
         raise Invalid("the probabilities may be edited before their logarithm is taken")
     if any(getattr(user.target, "__name__", None) == "register_hook" for user in softmax.users):
         raise Invalid("a hook waits for the gradient of the probabilities")
-    probabilities, logarithms = (
-        n.meta.get("example_value", n.meta.get("val")) for n in (softmax, log)
-    )
+    probabilities, logarithms = example(softmax), example(log)
     if probabilities is None or logarithms is None:
         raise Invalid("the graph does not record its tensors' dtypes")
     if is_traceable_wrapper_subclass(probabilities):

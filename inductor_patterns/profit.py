@@ -126,6 +126,17 @@ def _has_ragged_rows(node: Node) -> bool:
     return tensor.dim() > 1 and (hint(tensor.size(-1)) or 0) * tensor.element_size() % 16 != 0
 
 
+def _needs_padded_rows(node: Node) -> bool:
+    # Inductor pads the rows of its own buffers, and a GPU's matmul is much slower without that.
+    return value(node).is_cuda and _has_ragged_rows(node) and any(map(_is_matmul, _readers(node)))
+
+
+def is_better_made_by_inductor(node: Node) -> bool:
+    """Whether Inductor would keep `node` in registers, or store it in a layout of its choice."""
+    feeds_convolution = any(r.target is aten.convolution_backward.default for r in _readers(node))
+    return not _is_stored(node) or _needs_padded_rows(node) or feeds_convolution
+
+
 def objection(
     inputs: Sequence[Node],
     dims: Sequence[int],
@@ -158,8 +169,7 @@ def objection(
         return "too small to repay a separate call"
     if not _is_stored(result) and 8 * _bytes(result) > _bytes(inputs[0]):
         return "Inductor fuses it into what follows, and need not store it"
-    # Inductor pads the rows of its own buffers, and a GPU's matmul is much slower without that.
-    if x.is_cuda and _has_ragged_rows(result) and any(map(_is_matmul, _readers(result))):
+    if _needs_padded_rows(result):
         return "the matmul that follows needs its rows padded"
     # What Inductor would have kept in registers must now be written, and read back.
     unfused = [node for node in inputs if not is_in_memory(node)]

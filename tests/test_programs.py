@@ -35,13 +35,19 @@ def _train(device, with_rules):
     return [step() for _ in range(100)], kernels_run(step)
 
 
-def test_a_classifier_learns_the_same_curve(device):
+@pytest.mark.parametrize(
+    ("without", "kernels"),
+    [
+        (["linear_cross_entropy", "cross_entropy"], ["log_softmax", "log_softmax_backward"]),
+        (["log_softmax"], ["score_linear", "score_rows_"]),
+    ],
+)
+def test_a_classifier_learns_the_same_curve(device, without, kernels):
     fastops.enable(force=True)
+    fastops.disable(*without)
     (stock, stock_kernels), (ours, our_kernels) = _train(device, False), _train(device, True)
     assert stock_kernels == []
-    assert our_kernels == [
-        f"fastops::_{name}" for name in ("bias_grad", "log_softmax", "log_softmax_backward")
-    ]
+    assert our_kernels == [f"fastops::_{name}" for name in ("bias_grad", *kernels)]
     assert stock[-1] < stock[0] / 5
     assert ours == pytest.approx(stock, abs=1e-4)
 

@@ -1,0 +1,75 @@
+"""Reading and editing the graph as the user wrote it, which is not functional."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from .rule import Invalid
+
+_MODULES = ("torch", "torch._C._nn", "torch._C._special", "torch.nn.functional", "_operator")
+
+
+def example(node: Any) -> Any:
+    """The fake value of `node`, as it is when the whole graph has run. None if there is none."""
+    return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else None
+
+
+def name(node: Node) -> str | None:
+    """Of the method, or of torch's or Python's function, that `node` calls."""
+    if isinstance(node.target, str):
+        return node.target if node.op == "call_method" else None
+    is_known = getattr(node.target, "__module__", None) in _MODULES
+    return node.target.__name__ if is_known and "out" not in node.kwargs else None
+
+
+def argument(node: Node, position: int, keyword: str) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(keyword)
+
+
+def readers(node: Node) -> list[Node]:
+    """The users that need more of `node` than its sizes."""
+    return [
+        user
+        for user in node.users
+        if name(user) not in ("size", "numel", "dim")
+        and user.target is not torch.ops.aten.sym_size.int
+        and not (user.target is getattr and user.args[1] == "shape")
+    ]
+
+
+def is_reshaped_in_place(node: Node) -> bool:
+    """If so, its example may not have the shape that a reader saw."""
+    edits = ("t_", "transpose_", "swapaxes_", "squeeze_", "unsqueeze_", "resize_", "as_strided_")
+    return any(name(user) in edits for user in node.users)
+
+
+def check_plain(*tensors: Tensor) -> None:
+    """Raises unless our private ops can take them."""
+    for tensor in tensors:
+        if is_traceable_wrapper_subclass(tensor) or tensor.layout is not torch.strided:
+            raise Invalid(f"our kernels do not take a {type(tensor).__name__} in {tensor.layout}")
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            raise Invalid("it is inside a transform of torch.func")
+
+
+def caller_before(place: Node) -> Callable[..., Node]:
+    """Returns `call(op, *args)`, which adds a node."""
+
+    def call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        with place.graph.inserting_before(place):
+            node = place.graph.call_function(op, args, kwargs)
+        stale = ("example_value", "val", "tensor_meta", "unbacked_bindings")
+        node.meta = {key: item for key, item in place.meta.items() if key not in stale}
+        return node
+
+    return call
+
+
+def as_read_by(reader: Node, node: Node) -> Node:
+    """`node` with the values that `reader` saw. Inductor drops a copy that it does not need."""
+    is_edited = example(node)._version > 0
+    return caller_before(reader)(torch.ops.aten.clone.default, node) if is_edited else node

@@ -1,0 +1,310 @@
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+from torch.utils.checkpoint import checkpoint
+
+import fastops
+from fastops._bench.arms import compile_arm, kernels_run
+from inductor_patterns import loss_backward
+
+from .graphs import check, compile_and_run
+
+B, T, H, V = 3, 5, 8, 19
+BF16_EPS = torch.finfo(torch.bfloat16).eps
+
+
+def logits(device, shape=(B, T, V), dtype=torch.float32):
+    return (3 * torch.randn(shape, device=device)).to(dtype).requires_grad_()
+
+
+def labels(device, shape=(B, T), classes=V):
+    target = torch.randint(classes, shape, device=device)
+    target.view(-1)[1::4] = -100
+    return target
+
+
+def head(device, dtype=torch.float32):
+    return logits(device, (B, T, H), dtype), (
+        logits(device, (V, H), dtype) / 8
+    ).detach().requires_grad_()
+
+
+def flat_loss(x, target, **options):
+    return F.cross_entropy(x.reshape(-1, x.size(-1)), target.reshape(-1), **options)
+
+
+def losses_in(compiled):
+    return [kernel for kernel in compiled.kernels if kernel.startswith("_score")]
+
+
+FUSED_LOSS = ["_score", "_score_backward"]
+
+SPELLINGS = {
+    "function": flat_loss,
+    "module": lambda x, t: torch.nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.1)(
+        x.transpose(1, 2), t
+    ),
+    "class weights": lambda x, t: flat_loss(
+        x, t, weight=torch.arange(1.0, V + 1, device=x.device), reduction="none"
+    ),
+    "nll_loss": lambda x, t: F.nll_loss(x.log_softmax(-1).flatten(0, 1), t.flatten()),
+    "log of softmax": lambda x, t: F.nll_loss(x.softmax(2).log().permute(0, 2, 1), t),
+    "gather": lambda x, t: F.log_softmax(x / 0.7, dim=-1).gather(-1, t.abs()[..., None] % V),
+    "take_along_dim": lambda x, t: torch.take_along_dim(
+        torch.log_softmax(2 * x, 2), t.abs()[..., None] % V, dim=2
+    ),
+    "shifted": lambda x, t: flat_loss(x[..., :-1, :].contiguous(), t[:, 1:], reduction="none"),
+    "shifted gather": lambda x, t: x.log_softmax(-1)[1:, ::2].gather(2, t[1:, ::2, None] % V),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings(device, spelling):
+    compiled = check(SPELLINGS[spelling], logits(device), labels(device))
+    assert losses_in(compiled) == FUSED_LOSS
+    assert "aten.exp(" not in compiled.text
+    assert "aten.clone(float32" not in compiled.text.partition("--")[2]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings_after_a_linear_layer(device, spelling):
+    def loss(x, matrix, bias, target):
+        return SPELLINGS[spelling](F.linear(x, matrix, bias), target)
+
+    compiled = check(loss, *head(device), logits(device, (V,)), labels(device))
+    assert set(losses_in(compiled)) == {"_score_linear"}
+    assert "mm(" not in compiled.text
+
+
+def test_the_graph_holds_no_float32_copy_of_the_logits():
+    x, target = logits("cpu", dtype=torch.bfloat16), labels("cpu")
+    compiled = check(lambda x, t: flat_loss(x.float(), t), x, target)
+    lines = (line for line in compiled.text.splitlines() if "bfloat16" in line)
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
+fastops._score(bfloat16, 2, int64, None, -100, 0.0, 1.0)
+aten.permute(bfloat16, [0, 1, 2])
+fastops._score_backward(bfloat16, 2, int64, None, -100, 0.0, 1.0, float32, float32, float32)
+aten.permute(bfloat16, [0, 1, 2])""",
+    )
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_images(device, layout):
+    x = logits(device, (2, V, 4, 6)).detach().to(memory_format=layout).requires_grad_()
+    target = labels(device, (2, 4, 6))
+    target[target < 0] = 255
+    compiled = check(lambda x, t: F.cross_entropy(x, t, ignore_index=255), x, target)
+    assert losses_in(compiled) == FUSED_LOSS
+
+
+HEADS = {
+    "cap": lambda x, w: (torch.tanh(F.linear(x, w) / 2.5) * 2.5).float(),
+    "padded vocabulary": lambda x, w: 3 * (F.linear(x, torch.cat([w, w]))[..., :V] / 3).tanh(),
+    "scale": lambda x, w: F.linear(x, w) * 0.25,
+    "matmul": lambda x, w: x @ w.T,
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_heads(device, name):
+    compiled = check(lambda x, w, t: flat_loss(HEADS[name](x, w), t), *head(device), labels(device))
+    assert losses_in(compiled) == ["_score_linear"]
+
+
+def test_a_frozen_weight_and_inference_get_no_gradient(device):
+    x, matrix = head(device)
+
+    def loss(x, matrix, target):
+        return flat_loss(F.linear(x, matrix), target)
+
+    assert "[True, False, False])" in check(loss, x, matrix.detach(), labels(device)).text
+    text = check(torch.no_grad()(loss), x, matrix, labels(device)).text
+    assert "linear_cross_entropy" in text
+    assert "--" not in text
+
+
+@pytest.mark.parametrize("returns_logits", [False, True])
+def test_autocast(device, returns_logits):
+    def loss(x, matrix, target):
+        with torch.autocast(device, torch.bfloat16):
+            scores = F.linear(x, matrix)
+            loss = flat_loss(scores, target, weight=torch.ones(V, device=device))
+            return (loss, scores) if returns_logits else loss
+
+    compiled = check(loss, *head(device), labels(device), eps=BF16_EPS)
+    assert losses_in(compiled)[0] == ("_score" if returns_logits else "_score_linear")
+    assert f"{losses_in(compiled)[0]}(bfloat16" in compiled.text
+
+
+def test_returned_logits_stay_whole_and_differentiable(device, caplog):
+    def loss(x, matrix, target):
+        scores = F.linear(x, matrix)
+        return flat_loss(scores.float(), target), scores
+
+    with caplog.at_level(logging.INFO, "fastops"):
+        compiled = check(loss, *head(device), labels(device))
+    assert losses_in(compiled) == (["_score"] if device == "cuda" else FUSED_LOSS)
+    assert "compile the loss alone" in caplog.text
+
+
+@pytest.mark.parametrize("spelling", ["module", "class weights", "gather", "shifted"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_gradient_that_inductor_fuses(device, monkeypatch, spelling, dynamic):
+    monkeypatch.setattr(loss_backward, "_is_worth_fusing", lambda node: True)
+    compiled = check(SPELLINGS[spelling], logits(device), labels(device), dynamic=dynamic)
+    assert losses_in(compiled) == ["_score"]
+
+
+def test_a_checkpointed_head_makes_its_gradients_once(device):
+    def loss(x, matrix, target):
+        def inner(x):
+            return flat_loss(F.linear(x, matrix), target)
+
+        return checkpoint(inner, x.sin(), use_reentrant=False)
+
+    forward, backward = check(loss, *head(device), labels(device)).text.split("--")
+    assert (forward.count("_score_linear"), forward.count("[False, False, False]")) == (1, 1)
+    assert (backward.count("_score_linear"), backward.count("[True, True, False]")) == (1, 1)
+
+
+@pytest.mark.parametrize("returns_logits", [False, True])
+def test_rows_may_vary_without_a_recompile(device, returns_logits):
+    class Head(torch.nn.Linear):
+        cap = 2.5
+
+        def forward(self, x, target):
+            scores = torch.tanh(super().forward(x) / self.cap) * self.cap
+            loss = flat_loss(scores[:, :-1].float(), target[:, 1:])
+            return (loss, scores) if returns_logits else (loss,)
+
+    fastops.enable(force=True)
+    model = Head(H, V, device=device)
+    compiled = torch.compile(model, dynamic=True, fullgraph=True)
+    for call, shape in enumerate([(3, 5), (4, 7), (2, 11)]):
+        x, target = logits(device, (*shape, H)), labels(device, shape)
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            ours, theirs = compiled(x, target)[0], model(x, target)[0]
+            kernels = kernels_run(compiled, x, target)
+        assert ("fastops::_score" if returns_logits else "fastops::_score_linear") in kernels
+        torch.testing.assert_close(ours, theirs)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(y, [x, model.weight]) for y in (ours, theirs))
+        )
+
+
+def _edits_before_the_loss(x, target):
+    x = x.clone()
+    doubled, view = x * 2, x.view(-1, V)
+    x.mul_(3)
+    return flat_loss(doubled, target) + F.cross_entropy(view, target.flatten())
+
+
+def _edits_after_the_loss(x, target):
+    x = x.clone()
+    return flat_loss(x, target), x.mul_(3)
+
+
+def _reshapes_in_place(x, target):
+    x = x[:1].clone()
+    rows = x.view(T, V) * 2
+    x.squeeze_(0)
+    return F.cross_entropy(rows, target[0]), x
+
+
+def _detaches_on_the_way(x, target):
+    with torch.no_grad():
+        scaled = x * 2
+    return flat_loss(scaled, target) + x.sum()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [_edits_before_the_loss, _edits_after_the_loss, _reshapes_in_place, _detaches_on_the_way],
+)
+def test_edits_and_grad_mode_are_respected(function):
+    assert check(function, logits("cpu"), labels("cpu")).kernels
+
+
+def test_an_input_of_the_layer_may_be_edited_before_the_loss():
+    def loss(x, matrix, target):
+        x = x.clone()
+        scores = F.linear(x, matrix.detach())
+        x.mul_(2)
+        return flat_loss(scores, target) + x.sum() + matrix.sum()
+
+    assert losses_in(check(loss, *head("cpu"), labels("cpu"))) == ["_score_linear"]
+
+
+NEAR_MISSES = {
+    "probabilities as targets": lambda x, t: F.cross_entropy(x, x.detach().cos().softmax(1)),
+    "another axis": lambda x, t: F.nll_loss(x.log_softmax(1).flatten(0, 1), t.flatten()),
+    "scaled log-probabilities": lambda x, t: F.nll_loss((2 * x.log_softmax(2))[0], t[0]),
+    "some of the log-probabilities": lambda x, t: x.log_softmax(2)[..., 1:].gather(
+        2, t[..., None] % 4
+    ),
+    "two classes a row": lambda x, t: x.log_softmax(2).gather(2, torch.stack([t, t], 2) % V),
+    "fewer rows": lambda x, t: x.log_softmax(2).gather(2, t[:2, :, None] % V),
+    "log-probabilities are needed": lambda x, t: (F.nll_loss((y := x[0].log_softmax(1)), t[0]), y),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses(name):
+    assert not losses_in(check(NEAR_MISSES[name], logits("cpu"), labels("cpu")))
+
+
+LOSS_ALONE = {
+    "rows in another order": lambda y, t: flat_loss(y.transpose(0, 1), t.T),
+    "a negative scale": lambda y, t: flat_loss(y * -2, t),
+    "a number over the logits": lambda y, t: flat_loss(2 / (y.abs() + 1), t),
+    "classes on another axis": lambda y, t: F.cross_entropy(y, t[:, :1].expand(B, V) % T),
+    "rows of another length": lambda y, t: F.cross_entropy(y.view(V, -1), t.new_ones(V)),
+}
+
+
+@pytest.mark.parametrize("name", LOSS_ALONE)
+def test_near_misses_of_the_linear_layer(name):
+    compiled = check(
+        lambda x, w, t: LOSS_ALONE[name](F.linear(x, w), t), *head("cpu"), labels("cpu")
+    )
+    assert losses_in(compiled) == FUSED_LOSS
+
+
+def test_torch_func_is_left_to_stock():
+    per_example = torch.func.vmap(torch.func.grad(F.cross_entropy))
+    x, target = logits("cpu").detach(), labels("cpu")
+    assert not losses_in(check(lambda x, t: per_example(x, t), x, target))
+
+
+def test_a_bad_target_raises():
+    with pytest.raises(IndexError, match=f"target {V} is out of range"):
+        compile_and_run(flat_loss, logits("cpu"), torch.full((B, T), V))
+
+
+@pytest.mark.parametrize("fuses_layer", [False, True])
+def test_fires_by_default_on_a_vocabulary(device, fuses_layer):
+    rows, dtype = (4096, torch.bfloat16) if device == "cuda" else (64, torch.float32)
+    x, matrix = logits(device, (rows, 16), dtype), logits(device, (50257, 16), dtype)
+    target = labels(device, (rows,), 50257)
+
+    def loss(x, matrix):
+        return F.cross_entropy((F.linear(x, matrix) if fuses_layer else x).float(), target)
+
+    operands = (x, matrix) if fuses_layer else (F.linear(x, matrix), matrix)
+    arm = compile_arm(loss, with_rules=True)
+    arm(*operands)
+    assert ("fastops::_score_linear" if fuses_layer else "fastops::_score") in kernels_run(
+        arm, *operands
+    )
+
+
+def test_small_problems_are_left_alone(device):
+    compiled = check(
+        lambda x, w, t: flat_loss(F.linear(x, w), t), *head(device), labels(device), force=False
+    )
+    assert not compiled.kernels
