@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -39,8 +39,9 @@ class Case:
     inputs: Callable[[str], tuple[Tensor, ...]]  # random, on the given device
     stock: Callable[..., Tensor]
     explicit: Callable[..., Tensor] | None
-    floor_bytes: int  # each input read once, and each output written once
+    floor_bytes: int  # each input read once, and each output written once; 0 if compute-bound
     trains: bool = False  # the last input is the upstream gradient
     is_random: bool = False  # so only the compiled arms can be compared with each other
     wall_time: bool = False  # on a GPU too
     onnx: tuple[str, dict[str, int]] | None = None  # operator and attributes
+    rivals: dict[str, Callable[..., Tensor]] = field(default_factory=dict)  # other libraries

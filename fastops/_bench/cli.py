@@ -10,10 +10,16 @@ from typing import Any
 
 import torch
 
-from . import bias, index, models, norm, report, softmax
+from . import bias, index, loss, models, norm, report, softmax
 from .measure import measure
 
-FAMILIES = {"softmax": softmax.cases, "norm": norm.cases, "bias": bias.cases, "index": index.cases}
+FAMILIES = {
+    "softmax": softmax.cases,
+    "norm": norm.cases,
+    "bias": bias.cases,
+    "index": index.cases,
+    "loss": loss.cases,
+}
 _JSON_FORMAT = 1
 
 
@@ -40,8 +46,10 @@ def run(options: argparse.Namespace) -> None:
         sys.exit("fastops bench: --device cuda, but torch finds no GPU")
     if options.json and not Path(options.json).parent.is_dir():
         sys.exit(f"fastops bench: --json {options.json}: no such folder")
-    if options.models and not importlib.util.find_spec("torch_geometric"):
-        sys.exit("fastops bench: --models needs `pip install torch-geometric`")
+    if options.models and not all(
+        map(importlib.util.find_spec, ("torch_geometric", "transformers"))
+    ):
+        sys.exit("fastops bench: --models needs `pip install torch-geometric transformers`")
     families = [FAMILIES[options.family]] if options.family else FAMILIES.values()
     sources: Iterable[Any] = [models.cases] if options.models else families
     cases = [

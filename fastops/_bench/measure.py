@@ -25,7 +25,7 @@ class Result(TypedDict):
     clock: str
     us: dict[str, float]
     kernels: list[str]  # that the rules put into the compiled graph
-    peak_bytes: dict[str, int]  # of a model's arms on a GPU
+    peak_bytes: dict[str, int]  # on a GPU, of each arm that is not bound by memory
 
 
 def _with_backward(forward: Arm) -> Arm:
@@ -61,6 +61,7 @@ def build_arms(case: Case, inputs: Sequence[Tensor]) -> dict[str, Arm]:
     }
     if case.explicit:
         arms["explicit"] = case.explicit
+    arms |= case.rivals
     has_onnx = all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
     if case.onnx and inputs[0].is_cpu and has_onnx:
         arms["onnxruntime"] = _onnx_arm(*case.onnx, inputs[0])
@@ -83,7 +84,9 @@ def _check(case: Case, arms: dict[str, Arm], inputs: Sequence[Tensor]) -> None:
     }
     stock_error = max(errors.pop("eager", 0), errors.pop("compile"))
     for name, error in errors.items():
-        if not error <= max(_TOLERANCES[inputs[0].element_size()], 2 * stock_error):
+        allowed = max(_TOLERANCES[inputs[0].element_size()], 2 * stock_error)
+        # A rival may trade accuracy for memory, but must compute the same thing.
+        if not error <= allowed * (20 if name in case.rivals else 1):
             raise AssertionError(f"{case.name}: {name} is wrong, by a relative {error:.1e}")
 
 
@@ -96,6 +99,12 @@ def _copies(case: Case, device: str, count: int) -> dict[str, timing.Calls]:
         "copy": [functools.partial(b[1].copy_, b[0]) for b in buffers],
         "negate": [functools.partial(torch.neg, b[0], out=b[1]) for b in buffers],
     }
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated()
 
 
 def measure(case: Case, device: str) -> Result:
@@ -116,15 +125,20 @@ def measure(case: Case, device: str) -> Result:
     calls: dict[str, Any] = {
         name: [functools.partial(arm, *inputs) for inputs in sets] for name, arm in arms.items()
     }
-    calls |= _copies(case, device, count)
+    peaks = {}
+    if case.floor_bytes:
+        calls |= _copies(case, device, count)
+    elif device == "cuda":
+        peaks = {name: peak_bytes(calls[name][0]) - torch.cuda.memory_allocated() for name in arms}
     waits = device == "cuda" and case.group != "call"
     us = timing.device_times(calls) if on_device else timing.wall_times(calls, waits)
-    us["floor"] = min(us.pop("copy"), us.pop("negate"))
+    if case.floor_bytes:
+        us["floor"] = min(us.pop("copy"), us.pop("negate"))
     return Result(
         name=case.name,
         group=case.group,
         clock="device" if on_device else "wall",
         us={name: round(time, 2) for name, time in us.items()},
         kernels=kernels["compile+fastops"],
-        peak_bytes={},
+        peak_bytes=peaks,
     )

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -13,11 +13,12 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from .. import _switches
 from . import timing
-from .arms import kernels_run
+from .arms import compile_arm, kernels_run
 from .index import draw_indices
-from .measure import Result
+from .measure import Result, peak_bytes
 
 Loss = Callable[[], Tensor]
+Step = Callable[[], object]
 
 _STEPS = 10
 
@@ -27,6 +28,7 @@ class Model(NamedTuple):
     build: Callable[[str], tuple[torch.nn.Module, Loss]]  # on the given device
     autocasts: bool
     clock: str  # "wall", or "kernels" for the time that the GPU is busy
+    breaks_graph: bool = False
     group: str = "models"
 
 
@@ -42,34 +44,78 @@ def _graph_network(name: str, kind: str, device: str) -> tuple[torch.nn.Module, 
     return network, lambda: F.cross_entropy(network(x, edge_index), labels)
 
 
+def _language_model(name: str, device: str) -> tuple[torch.nn.Module, Loss]:
+    import transformers as hf
+
+    qwen2 = hf.Qwen2Config(
+        hidden_size=896,
+        intermediate_size=4864,
+        num_hidden_layers=24,
+        num_attention_heads=14,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    )
+    # Without dropout the arms' gradients can be compared.
+    gpt2 = hf.GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    bert = hf.BertConfig(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    build, config, batch = {
+        "GPT-2": (hf.GPT2LMHeadModel, gpt2, (8, 1024)),
+        "Qwen2": (hf.Qwen2ForCausalLM, qwen2, (4, 2048)),
+        "BERT": (hf.BertForMaskedLM, bert, (28, 128)),
+    }[name]
+    config.use_cache = False
+    with torch.device(device):
+        network = build(config)
+        labels = tokens = torch.randint(config.vocab_size, batch if device == "cuda" else (4, 128))
+        if name == "BERT":
+            labels = tokens.masked_fill(torch.rand(tokens.shape) < 0.85, -100)
+    if name == "GPT-2":
+        network.loss_type = "ForCausalLM"  # or it logs a warning, which breaks the graph
+    return network, lambda: network(input_ids=tokens, labels=labels).loss
+
+
 def cases(device: str) -> list[Model]:
+    gpu = device == "cuda"
+    found = []
     # Wall times first: once the profiler has looked at the GPU, every launch costs more.
-    return [
-        Model(
-            f"{name} {dtype} {kind} {clock}",
-            functools.partial(_graph_network, name, kind),
-            dtype == "bf16",
-            clock,
-        )
-        for clock in (["wall", "kernels"] if device == "cuda" else ["wall"])
-        for name in ("GraphSAGE", "GCN", "GAT")
-        for dtype in (["bf16"] if device == "cuda" else ["bf16", "f32"])
-        for kind in ("uniform", "zipf")
-    ]
+    for clock in ["wall", "kernels"] if gpu else ["wall"]:
+        found += [
+            Model(
+                f"{name} {dtype} {kind} {clock}",
+                functools.partial(_graph_network, name, kind),
+                dtype == "bf16",
+                clock,
+                breaks_graph=name != "GraphSAGE",
+            )
+            for name in ("GraphSAGE", "GCN", "GAT")
+            for dtype in (["bf16"] if gpu else ["bf16", "f32"])
+            for kind in ("uniform", "zipf")
+        ]
+        found += [
+            Model(
+                f"{name} {'bf16' if gpu else 'f32'} {clock}",
+                functools.partial(_language_model, name),
+                gpu,
+                clock,
+            )
+            for name in (["GPT-2", "Qwen2", "BERT"] if gpu else ["GPT-2", "BERT"])
+        ]
+    return found
 
 
-def _wall_us(step: Callable[[], object], device: str) -> float:
+def _wall_us(arms: Mapping[str, Step], device: str) -> dict[str, float]:
     # As in training, the host may run ahead of the GPU from one step to the next.
     steps = _STEPS if device == "cuda" else 1
 
-    def train() -> None:
+    def train(step: Step) -> None:
         for _ in range(steps):
             step()
 
-    return timing.wall_times({"train": [train]}, device == "cuda")["train"] / steps
+    calls = {arm: [functools.partial(train, step)] for arm, step in arms.items()}
+    return {arm: us / steps for arm, us in timing.wall_times(calls, device == "cuda").items()}
 
 
-def _kernel_us(step: Callable[[], object]) -> float:
+def _kernel_us(step: Step) -> float:
     """How long the GPU is busy. Kernels that overlap count once."""
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recording:
         for _ in range(_STEPS):
@@ -81,6 +127,24 @@ def _kernel_us(step: Callable[[], object]) -> float:
         busy += max(span.end - max(span.start, until), 0)
         until = max(until, span.end)
     return busy / _STEPS
+
+
+def _times(arms: Mapping[str, Step], clock: str, device: str) -> dict[str, float]:
+    if clock == "wall":
+        return _wall_us(arms, device)
+    return {arm: _kernel_us(step) for arm, step in arms.items()}
+
+
+def _compiled(model: Model, loss: Loss) -> Generator[dict[str, Loss], None, None]:
+    """Arms that can take turns. Past a graph break, they would share what Dynamo has compiled."""
+    torch.compiler.reset()
+    if not model.breaks_graph:
+        yield {"compile": compile_arm(loss, False), "compile+fastops": compile_arm(loss, True)}
+        return
+    with _switches.all_disabled():
+        yield {"compile": torch.compile(loss)}
+    torch.compiler.reset()
+    yield {"compile+fastops": torch.compile(loss)}
 
 
 def measure(model: Model, device: str) -> Result:
@@ -95,20 +159,23 @@ def measure(model: Model, device: str) -> Result:
     def flat(gradients: tuple[Tensor, ...]) -> Tensor:
         return torch.cat([gradient.flatten() for gradient in gradients])
 
-    expected = flat(step(loss, False))
-    us, peaks, errors, kernels = {}, {}, {}, {}
-    # One after the other: past a graph break, the arms would share what Dynamo has compiled.
-    for arm in ("compile", "compile+fastops"):
-        torch.compiler.reset()
-        run = functools.partial(step, torch.compile(loss))
-        with _switches.all_disabled() if arm == "compile" else contextlib.nullcontext():
-            errors[arm] = ((flat(run()) - expected).norm() / expected.norm()).item()
-            kernels[arm] = kernels_run(run)
-            us[arm] = round(_wall_us(run, device) if model.clock == "wall" else _kernel_us(run), 2)
-            if device == "cuda":
-                torch.cuda.reset_peak_memory_stats()
-                run()
-                peaks[arm] = torch.cuda.max_memory_allocated()
+    expected = flat(step(loss, False)).cpu()  # or it would count in the peaks
+
+    def error(gradients: tuple[Tensor, ...]) -> float:
+        exact = expected.to(device)
+        return ((flat(gradients) - exact).norm() / exact.norm()).item()
+
+    us: dict[str, float] = {}
+    peaks, errors, kernels = {}, {}, {}
+    with contextlib.closing(_compiled(model, loss)) as turns:
+        for losses in turns:
+            arms = {arm: functools.partial(step, compiled) for arm, compiled in losses.items()}
+            for arm, run in arms.items():
+                errors[arm] = error(run())
+                kernels[arm] = kernels_run(run)
+                if device == "cuda":
+                    peaks[arm] = peak_bytes(run)
+            us |= _times(arms, model.clock, device)
     if kernels["compile"]:
         raise AssertionError(f"{model.name}: the stock arm ran {kernels['compile']}")
     # A ReLU that flips is worth more than any rounding.
@@ -118,7 +185,7 @@ def measure(model: Model, device: str) -> Result:
         name=model.name,
         group=model.group,
         clock=model.clock,
-        us=us,
+        us={arm: round(time, 2) for arm, time in us.items()},
         kernels=kernels["compile+fastops"],
         peak_bytes=peaks,
     )

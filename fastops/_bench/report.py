@@ -9,7 +9,7 @@ import torch
 from .. import _cpu
 from .measure import Result
 
-_ARMS = ("eager", "compile", "onnxruntime", "explicit", "compile+fastops", "floor")
+_OURS = ("explicit", "compile+fastops", "floor")
 
 
 def machine(device: str) -> dict[str, str | int]:
@@ -28,13 +28,15 @@ def _ratios(us: dict[str, float]) -> dict[str, float]:
     ratios = {"compile gain": us["compile"] / us["compile+fastops"]}
     if "explicit" in us:
         ratios["op gain"] = min(us["eager"], us["compile"]) / us["explicit"]
+    if "explicit" in us and "floor" in us:
         ratios["op / floor"] = us["explicit"] / us["floor"]
     return ratios
 
 
 def table(results: Sequence[Result]) -> str:
     """Markdown, with the geometric mean of each group's ratios."""
-    arms = [arm for arm in _ARMS if any(arm in result["us"] for result in results)]
+    arms = list(dict.fromkeys(arm for result in results for arm in result["us"]))
+    arms.sort(key=lambda arm: _OURS.index(arm) if arm in _OURS else -1)
     ratios = ["op gain", "op / floor", "compile gain"]
 
     def cells(values: dict[str, float], keys: Sequence[str], digits: int) -> list[str]:
@@ -56,8 +58,11 @@ def table(results: Sequence[Result]) -> str:
             )
 
     if any(result["peak_bytes"] for result in results):
-        peaks = {r["name"]: [f"{b / 2**30:.2f}" for b in r["peak_bytes"].values()] for r in results}
-        rows[0].append("peak GiB")
+        peaks = {
+            r["name"]: [str(r["peak_bytes"][arm] >> 20) for arm in arms if arm in r["peak_bytes"]]
+            for r in results
+        }
+        rows[0].append("peak MiB of each arm")
         for row in rows[1:]:
             row.append(", ".join(peaks.get(row[0], [])))
 
