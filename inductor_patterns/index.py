@@ -155,6 +155,7 @@ def _propose(gathers: bool, match: Match) -> Proposal | None:
         scatter.dim,
         scatter.index,
         has_base,
+        is_narrowed=result is not root,
         is_grouped=bool(_groupings(scatter)),
         gathers=gathers,
         is_unfused=not (is_free or profit.is_in_memory(terms)),

@@ -16,6 +16,7 @@ class Job:
     dim: int
     index: Node
     has_base: bool
+    is_narrowed: bool  # stock fills a float32 tensor, and casts it to 16 bits
     is_grouped: bool  # by another part of the graph
     gathers: bool
     is_unfused: bool  # we need terms in memory that Inductor would never have stored
@@ -60,7 +61,7 @@ def objection(job: Job) -> str | None:
     machine = profit.MACHINES[result.device.type]
     gain = (_gpu_gain if result.is_cuda else _cpu_gain)(terms, rows, outer, inner, job)
     pass_over = outer * inner * result.element_size() / machine.bytes_per_us
-    if gain < machine.least_gain_us:
+    if (gain := gain + rows * pass_over * job.is_narrowed) < machine.least_gain_us:
         return "stock's atomics are as fast"
     if (gain := gain - 3 * rows * pass_over * job.has_base) < machine.least_gain_us:
         return "stock adds to the few rows in place"

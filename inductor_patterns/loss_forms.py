@@ -185,7 +185,9 @@ _STEPS: dict[str | None, Callable[[Logits, Tensor], Logits | None]] = {
 
 def is_replaceable(node: Node, loss: Loss) -> bool:
     """Whether only the loss needs `node`, and the loss's gradient passes through it."""
-    passes = example(node).grad_fn is not None or not example(loss.node).requires_grad
+    result = example(node)
+    is_recorded = result.grad_fn or any(example(n) is result for n in node.all_input_nodes)
+    passes = bool(is_recorded) or not example(loss.node).requires_grad
     return passes and len(readers(node)) == 1
 
 

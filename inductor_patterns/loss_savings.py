@@ -9,8 +9,8 @@ from .loss_forms import Linear, Logits, Loss
 from .nodes import HALVES, hint
 from .user_graph import example, name, readers
 
-# By device, the bytes of logits that are one chunk, so that a fused layer would hold them all.
-_ONE_CHUNK = {"cpu": 4 << 20, "cuda": 128 << 20}
+# By device, the bytes of logits up to which chunks save little, and cost the host more.
+_FEW_LOGITS = {"cpu": 4 << 20, "cuda": 256 << 20}
 _CALLS = 3  # of our kernels, for one loss and its gradient
 
 
@@ -24,12 +24,18 @@ def _is_in_memory(node: Node) -> bool:
     return is_returned or node.op == "placeholder" or name(node) in ("linear", "matmul", "mm")
 
 
-def _gpu_passes_saved(classes: int, is_rows: bool, is_half: bool, trains: bool) -> float:
+def _gpu_passes_saved(
+    lanes: int, classes: int, is_rows: bool, is_half: bool, trains: bool
+) -> float:
     if not is_rows:
-        return 2.0 if is_half else 1.0
+        return 3.5 if trains else 0.9
+    if lanes <= 128 and classes >= 16384:  # Inductor takes several launches
+        return 8.0 if trains else 2.0
     if classes % 8:  # Inductor loads such rows one element at a time
-        return 2.0 if trains else 0.7
-    return 1.0 if trains and is_half and classes > 1024 else 0.0
+        return (2.0 if is_half else 1.5) * (1.0 if trains else 0.5)
+    if is_half and classes > 1024:
+        return 1.2 if trains else 0.9
+    return 0.0
 
 
 def to_loss(loss: Loss, logits: Logits) -> str | None:
@@ -39,9 +45,10 @@ def to_loss(loss: Loss, logits: Logits) -> str | None:
     classes, is_rows = sizes[logits.dim], hint(x.stride(logits.dim)) == 1
     trains = example(loss.node).requires_grad
     if x.is_cuda:
-        passes = _gpu_passes_saved(classes, is_rows, x.dtype in HALVES, trains)
+        lanes = math.prod(sizes) // classes
+        passes = _gpu_passes_saved(lanes, classes, is_rows, x.dtype in HALVES, trains)
     else:
-        passes = 0.0 if classes < 10 else 6.0 if trains else 2.0
+        passes = 0.0 if classes < 10 else 10.0 if trains else 2.0
     if not passes:
         return "Inductor's own kernel is as fast"
     if not _is_in_memory(logits.node) and (passes := passes - 1.5) <= 0:
@@ -61,7 +68,7 @@ def to_linear(loss: Loss, logits: Logits, linear: Linear) -> str | None:
         return "its size depends on the data"
     classes = sizes[loss.input.dim]
     rows, trains = math.prod(sizes) // classes, example(loss.node).requires_grad
-    if rows * classes * result.itemsize <= _ONE_CHUNK[result.device.type] or classes < 2 * width:
+    if rows * classes * result.itemsize <= _FEW_LOGITS[result.device.type] or classes < 2 * width:
         return "its logits take little memory"
     if trains and loss.reduction == "none":
         return "a gradient for each row costs a fourth matmul: call fastops.linear_cross_entropy"

@@ -37,7 +37,7 @@ class Case:
     name: str
     group: str  # "core" cases make the headline figures
     inputs: Callable[[str], tuple[Tensor, ...]]  # random, on the given device
-    stock: Callable[..., Tensor]
+    stock: Callable[..., Any]
     explicit: Callable[..., Tensor] | None
     floor_bytes: int  # each input read once, and each output written once; 0 if compute-bound
     trains: bool = False  # the last input is the upstream gradient

@@ -3,6 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -80,7 +81,7 @@ def _head(
     name: str,
     sizes: tuple[int, int, int],
     dtype: torch.dtype,
-    stock: Callable[..., Tensor],
+    stock: Callable[..., Any],
     explicit: Callable[..., Tensor] | None = None,
     rivals: dict[str, Callable[..., Tensor]] | None = None,
 ) -> Case:
@@ -111,6 +112,11 @@ def _linear_loss(x: Tensor, matrix: Tensor, target: Tensor) -> Tensor:
 
 def _capped_loss(x: Tensor, matrix: Tensor, target: Tensor) -> Tensor:
     return _loss(30 * torch.tanh(F.linear(x, matrix) / 30), target)
+
+
+def _loss_and_logits(x: Tensor, matrix: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    logits = F.linear(x, matrix)
+    return _loss(logits, target), logits
 
 
 def _loss_and_z_loss(x: Tensor, matrix: Tensor, target: Tensor) -> Tensor:
@@ -197,6 +203,7 @@ def cases(device: str) -> list[Case]:
             for sizes in _HEADS[device]
         ),
         _head("capped_head", head, dtype, _capped_loss),
+        _head("head_with_logits", head, dtype, _loss_and_logits),
         _head("head_with_z_loss", head, dtype, _loss_and_z_loss),
         _head("head_with_accuracy", head, dtype, _loss_and_accuracy),
         _upsampled(_CORE[device][-1]),

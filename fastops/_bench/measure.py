@@ -31,7 +31,9 @@ class Result(TypedDict):
 def _with_backward(forward: Arm) -> Arm:
     def arm(*inputs: Tensor) -> tuple[Tensor, ...]:
         trained = [tensor for tensor in inputs if tensor.requires_grad]
-        return torch.autograd.grad(forward(*inputs[:-1]), trained, inputs[-1])
+        result = forward(*inputs[:-1])
+        result = result[0] if isinstance(result, tuple) else result  # the rest is only returned
+        return torch.autograd.grad(result, trained, inputs[-1])
 
     return arm
 
@@ -131,7 +133,10 @@ def measure(case: Case, device: str) -> Result:
     elif device == "cuda":
         peaks = {name: peak_bytes(calls[name][0]) - torch.cuda.memory_allocated() for name in arms}
     waits = device == "cuda" and case.group != "call"
-    us = timing.device_times(calls) if on_device else timing.wall_times(calls, waits)
+    if peaks:
+        us = timing.queued_times({name: calls[name][0] for name in arms}, 4)
+    else:
+        us = timing.device_times(calls) if on_device else timing.wall_times(calls, waits)
     if case.floor_bytes:
         us["floor"] = min(us.pop("copy"), us.pop("negate"))
     return Result(

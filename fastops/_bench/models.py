@@ -103,18 +103,6 @@ def cases(device: str) -> list[Model]:
     return found
 
 
-def _wall_us(arms: Mapping[str, Step], device: str) -> dict[str, float]:
-    # As in training, the host may run ahead of the GPU from one step to the next.
-    steps = _STEPS if device == "cuda" else 1
-
-    def train(step: Step) -> None:
-        for _ in range(steps):
-            step()
-
-    calls = {arm: [functools.partial(train, step)] for arm, step in arms.items()}
-    return {arm: us / steps for arm, us in timing.wall_times(calls, device == "cuda").items()}
-
-
 def _kernel_us(step: Step) -> float:
     """How long the GPU is busy. Kernels that overlap count once."""
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recording:
@@ -130,8 +118,10 @@ def _kernel_us(step: Step) -> float:
 
 
 def _times(arms: Mapping[str, Step], clock: str, device: str) -> dict[str, float]:
+    if device == "cpu":
+        return timing.wall_times({arm: [step] for arm, step in arms.items()})
     if clock == "wall":
-        return _wall_us(arms, device)
+        return timing.queued_times(arms, _STEPS)
     return {arm: _kernel_us(step) for arm, step in arms.items()}
 
 

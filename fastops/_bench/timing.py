@@ -46,6 +46,20 @@ def wall_times(arms: Mapping[str, Calls], wait: bool = False) -> dict[str, float
     return _take_turns({name: turn(calls[0]) for name, calls in arms.items()})
 
 
+def queued_times(arms: Mapping[str, Callable[[], Any]], calls: int) -> dict[str, float]:
+    """Several calls on a GPU for one wait. As in training, the host may run ahead."""
+
+    def repeated(call: Callable[[], Any]) -> Calls:
+        def turn() -> None:
+            for _ in range(calls):
+                call()
+
+        return [turn]
+
+    times = wall_times({name: repeated(call) for name, call in arms.items()}, wait=True)
+    return {name: time / calls for name, time in times.items()}
+
+
 def device_times(arms: Mapping[str, Calls]) -> dict[str, float]:
     """Each arm as one CUDA graph over all its inputs, so that no launch cost is counted."""
 

@@ -24,6 +24,8 @@ def _tiling(
     if layout.is_columns and layout.n <= 32:
         # In tiles of the table's shape, nothing has to pass from thread to thread.
         return tiling.Tiling(256, 1, 4, held=layout.n)
+    if layout.is_columns and layout.n <= 160 and itemsize == 2 and vector > 1:
+        return tiling.Tiling(64, 8, 4, held=cdiv(layout.n, 8))  # a cache line wide
     # As for a device that any number of lanes will fill: a loss is scored by one program.
     work = tiling.Work(itemsize, vector, 1, not writes, True, multiprocessors=1)
     tile = tiling.choose(layout, work._replace(reduces=work.reduces and layout.is_rows))

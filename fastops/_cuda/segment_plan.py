@@ -59,6 +59,8 @@ def choose(work: Work) -> Tiling:
     programs = cdiv(work.rows, rows) * cdiv(width, columns) // work.multiprocessors  # for each
     if work.terms >= 4 * work.rows:
         return tile
+    if programs < 32 and work.terms < work.rows:
+        return tile._replace(columns=min(widest, 4 * columns), warps=4)
     if programs < 16:
         return tile._replace(columns=min(widest, 2 * columns), warps=4)
     if work.terms < work.rows and rows <= 4:

@@ -149,6 +149,7 @@ def _sum_rows(terms, result, column, starts, chunk, row, live, K: tl.constexpr):
 @triton.jit
 def _sum_sparse_rows(terms, result, column, starts, chunk, first, step, rows, K: tl.constexpr):
     """`SPAN` rows, `step` apart so that a dense stretch is shared among the programs."""
+    tl.static_assert(tl.constexpr(K.SPAN) <= 32, "each slot needs a bit of `pending`")
     slot = _lanes(K.SPAN, K)
     spanned = first + slot * step
     _, length = _extents(starts, spanned, spanned < rows, K)

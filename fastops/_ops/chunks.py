@@ -40,10 +40,13 @@ def _plan(x: Tensor, classes: int, sums: bool) -> _Plan:
     count, width = x.shape
     least_rows, least_bytes = _LEAST[x.device.type]
     least = max(least_rows, least_bytes // max(classes * x.itemsize, 1))
-    chunks = max(1, min(_MOST_CHUNKS, -(-count // least)))
+    # As few as halve the memory of the logits and the weight's gradient.
+    enough = 3 if count >= 4 * width else _MOST_CHUNKS
+    chunks = max(1, min(enough, -(-count // least)))
     # A float32 sum takes as much more memory as `width` rows of logits do.
     most = max(_MOST_ROWS, least)
-    if sums and x.dtype == torch.bfloat16 and count <= chunks * (most + width):
+    if sums and x.dtype == torch.bfloat16 and count <= _MOST_CHUNKS * (most + width):
+        chunks = max(chunks, -(-count // (most + width)))
         return _Plan(_round_up(-(-count // chunks), _TILE), x.dtype)
     chunks = max(chunks, -(-count // most))
     return _Plan(_round_up(-(-count // chunks), _TILE), math_dtype(x.dtype))
