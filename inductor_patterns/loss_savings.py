@@ -5,7 +5,7 @@ import math
 from torch.fx import Node
 
 from . import profit
-from .loss_forms import Linear, Logits, Loss
+from .loss_forms import Linear, Logits, Loss, read_linear
 from .nodes import HALVES, hint
 from .user_graph import example, name, readers
 
@@ -19,17 +19,21 @@ def _sizes(node: Node) -> list[int] | None:
     return sizes if len(sizes) == example(node).dim() else None
 
 
-def _is_in_memory(node: Node) -> bool:
-    is_returned = any(user.op == "output" for user in node.users)
-    return is_returned or node.op == "placeholder" or name(node) in ("linear", "matmul", "mm")
+def _is_returned(node: Node) -> bool:
+    return any(user.op == "output" for user in node.users)
 
 
-def _gpu_passes_saved(
-    lanes: int, classes: int, is_rows: bool, is_half: bool, trains: bool
-) -> float:
-    if not is_rows:
+def _passes_saved(loss: Loss, logits: Logits, sizes: list[int]) -> float:
+    """Over the logits, if they are in memory."""
+    x, trains = example(logits.node), example(loss.node).requires_grad
+    classes, is_half = sizes[logits.dim], x.dtype in HALVES
+    if not x.is_cuda:
+        return 0.0 if classes < 10 else 10.0 if trains else 2.0
+    if trains and loss.is_gather:  # stock scatters the gradient into a tensor of zeros
+        return 4.0
+    if hint(x.stride(logits.dim)) != 1:
         return 3.5 if trains else 0.9
-    if lanes <= 128 and classes >= 16384:  # Inductor takes several launches
+    if classes >= 16384 and math.prod(sizes) <= 128 * classes:  # Inductor takes several launches
         return 8.0 if trains else 2.0
     if classes % 8:  # Inductor loads such rows one element at a time
         return (2.0 if is_half else 1.5) * (1.0 if trains else 0.5)
@@ -42,17 +46,15 @@ def to_loss(loss: Loss, logits: Logits) -> str | None:
     x, sizes = example(logits.node), _sizes(logits.node)
     if sizes is None:
         return "its size depends on the data"
-    classes, is_rows = sizes[logits.dim], hint(x.stride(logits.dim)) == 1
-    trains = example(loss.node).requires_grad
-    if x.is_cuda:
-        lanes = math.prod(sizes) // classes
-        passes = _gpu_passes_saved(lanes, classes, is_rows, x.dtype in HALVES, trains)
-    else:
-        passes = 0.0 if classes < 10 else 10.0 if trains else 2.0
-    if not passes:
+    if not (passes := _passes_saved(loss, logits, sizes)):
         return "Inductor's own kernel is as fast"
-    if not _is_in_memory(logits.node) and (passes := passes - 1.5) <= 0:
-        return "Inductor fuses it with what computes its input"
+    trains, is_product = example(loss.node).requires_grad, read_linear(logits) is not None
+    if not (logits.node.op == "placeholder" or _is_returned(logits.node)):
+        is_ragged = x.is_cuda and sizes[logits.dim] * x.itemsize % 16
+        if is_product and is_ragged and trains and not loss.is_gather:
+            return "Inductor pads the logits for their matmuls, and overwrites them"
+        if not is_product and (passes := passes - 1.5) <= 0:
+            return "Inductor fuses it with what computes its input"
     kept = math.prod(_sizes(loss.input.node) or sizes)
     passes -= 2 * (math.prod(sizes) / kept - 1) * trains  # the gradient of what is cut off
     machine = profit.MACHINES[x.device.type]

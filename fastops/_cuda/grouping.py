@@ -174,7 +174,7 @@ def _plan(
     bits, runs = run.bit_length() - 1, cdiv(n, run)
     dtype = _holding((rows + 2) << bits, torch.int32)
     if runs == 1:
-        starts_early = rows * (n if n <= _FEW else max(n, _RUN)) <= _CHEAP_COMPARISONS
+        starts_early = rows * (_RUN // 4 if n <= _FEW else max(n, _RUN)) <= _CHEAP_COMPARISONS
     else:
         starts_early = rows * runs <= _CHEAP_SEARCHES
     arguments = {"BITS": bits, "KEY": tl.int32 if dtype == torch.int32 else tl.int64}

@@ -9,7 +9,7 @@ import triton.language as tl
 from .arithmetic import Options, divide, exp, tanh
 from .indices import as_row, assert_in_range, take_turn
 from .reduction import lane_starts, peel, summarise_part, summarise_stream, write_part
-from .softmax import height, quick_rescale, quick_term
+from .softmax import exp_term, height, quick_rescale, quick_term, rescale
 
 _PAD = tl.constexpr(float("-inf"))
 
@@ -94,6 +94,8 @@ def score_lanes(
     take_turn(OVERLAPS)
     MATH: tl.constexpr = table.dtype.element_ty
     PRECISE: tl.constexpr = x.dtype.element_ty.primitive_bitwidth > 16
+    TERM: tl.constexpr = exp_term if PRECISE else quick_term
+    RESCALE: tl.constexpr = rescale if PRECISE else quick_rescale
     IS_READ_TWICE: tl.constexpr = SCORES and (SMOOTHS or out is not None)
     ONCE: tl.constexpr = "evict_first" if STREAMS and SCORES and out is not None else ""
     TWICE: tl.constexpr = "evict_last" if IS_READ_TWICE else ""
@@ -140,8 +142,7 @@ def score_lanes(
         if STREAMS:
             streamed = summarise_stream(
                 logits, HELD * BLOCK, read_end, length, Options(unit, unit, True, None),
-                height, quick_term, quick_rescale, _PAD, LANES, BLOCK, WIDTH, RUN, _load, TWICE,
-                STAGES,
+                height, TERM, RESCALE, _PAD, LANES, BLOCK, WIDTH, RUN, _load, TWICE, STAGES,
             )  # fmt: skip
     held = ()
     for i in tl.static_range(HELD):
@@ -151,7 +152,7 @@ def score_lanes(
     row = tl.cast(lanes, tl.int64)
     if SCORES:
         peak, total = summarise_part(
-            held, streamed, ends, Options(unit, unit, True, None), height, quick_term, quick_rescale
+            held, streamed, ends, Options(unit, unit, True, None), height, TERM, RESCALE
         )
         total += peak - peak  # an infinite peak makes the whole lane NaN
         mass = (1 - smoothing) * target_weight

@@ -18,32 +18,32 @@ def height(x, options):
 
 
 @triton.jit
-def _rescale(peak, top, options, PRECISE: tl.constexpr = True):
+def rescale(peak, top, options, PRECISE: tl.constexpr = True):
     # Equal infinities would subtract to NaN.
     return tl.where(peak == top, 1.0, exp(peak - top, options.scale, PRECISE and options.PRECISE))
 
 
 @triton.jit
-def _term(x, y, peak, options):
-    return _rescale(x, peak, options)
+def exp_term(x, y, peak, options):
+    return rescale(x, peak, options)
 
 
 @triton.jit
 def quick_term(x, y, peak, options):
     # A logarithm hides the error of the quick exponential.
-    return _rescale(x, peak, options, False)
+    return rescale(x, peak, options, False)
 
 
 @triton.jit
 def quick_rescale(peak, top, options):
-    return _rescale(peak, top, options, False)
+    return rescale(peak, top, options, False)
 
 
 @triton.jit
 def _finish_softmax(x, y, per_lane, peak, total, options):
     # `peak - peak` makes the whole lane NaN when its peak is infinite.
     reciprocal = divide(peak - peak + 1.0, total)
-    term = _term(x, y, peak, options)
+    term = exp_term(x, y, peak, options)
     result = term * reciprocal
     if options.PRECISE:  # undoes the rounding of the reciprocal
         result = tl.fma(tl.fma(-result, total, term), reciprocal, result)
@@ -86,7 +86,7 @@ def _finish_log_softmax_backward(grad, output, per_lane, peak, total, options):
     return (grad - exp(output, 1.0, options.PRECISE) * total) * options.scale
 
 
-_SOFTMAX = Reduction(_term, _finish_softmax, height, _rescale, -math.inf)
+_SOFTMAX = Reduction(exp_term, _finish_softmax, height, rescale, -math.inf)
 _WEIGHTED_SOFTMAX = replace(_SOFTMAX, finish=_finish_weighted_softmax)
 _LOG_SOFTMAX = Reduction(quick_term, _finish_log_softmax, height, quick_rescale, -math.inf)
 _LOGSUMEXP = replace(_LOG_SOFTMAX, finish=_finish_logsumexp, reduces=True)

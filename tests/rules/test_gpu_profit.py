@@ -18,6 +18,11 @@ def softmax(x):
     return aten._softmax.default(x, -1, False)
 
 
+def _embedding_gradient(x):
+    index = x.new_zeros(len(x), dtype=torch.int64)
+    return aten.index_put.default(torch.full((50257, x.size(1)), 0.0, device="cuda"), [index], x, True)
+
+
 @pytest.mark.parametrize(
     ("function", "shape", "decision"),
     [
@@ -32,12 +37,14 @@ def softmax(x):
         (lambda x: x.sum(0), (2**20, 10), "fired"),
         (lambda x: x.sum(0) * x.sin(), (2**20, 10), "shares its pass"),
         (lambda x: x.pow(2).sum(0).sqrt(), (2**22, 4), "fired"),
+        (_embedding_gradient, (16384, 768), "atomics are as fast"),
+        (lambda x: _embedding_gradient(x).bfloat16(), (16384, 768), "fired"),
     ],
 )
 def test_decision(caplog, function, shape, decision):
     with FakeTensorMode():
         x = torch.empty(shape, dtype=torch.float32, device="cuda")
-        graph = make_fx(function, get_decompositions([aten._softmax]))(x).graph
+        graph = make_fx(function, get_decompositions([aten._softmax, aten._to_copy]))(x).graph
     with caplog.at_level(logging.INFO, "fastops"):
         apply_rules(graph, Stage.JOINT, _switches.settings())
     assert decision in caplog.messages[0]
