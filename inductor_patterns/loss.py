@@ -19,11 +19,12 @@ from .loss_forms import (
     is_replaceable,
     read_linear,
     read_loss,
+    symbols,
     trace_back,
 )
 from .nodes import HALVES, hint
 from .rule import Invalid, Proposal, Rewrite, Stage
-from .user_graph import as_read_by, caller_before, check_plain, example, name
+from .user_graph import as_read_by, caller_before, check_no_tangents, check_plain, example, name
 
 aten = torch.ops.aten
 fastops = torch.ops.fastops
@@ -40,10 +41,11 @@ def _read(match: Match) -> tuple[Loss, list[Logits]] | None:
     if not has_kernel:
         return None
     check_plain(x, *(example(node) for node in (loss.target, loss.weight) if node))
-    if hint(x.numel()) == 0 or example(loss.target).device != x.device:
-        return None
     path = trace_back(loss)
-    return None if path[-1].are_log_probs else (loss, path)
+    if path[-1].are_log_probs or hint(x.numel()) == 0 or example(loss.target).device != x.device:
+        return None
+    check_no_tangents(loss.node.graph)
+    return loss, path
 
 
 def _product(factors: Factors, call: Call) -> float | Node:
@@ -64,11 +66,6 @@ def _split_slices(logits: Logits, class_axis: int) -> tuple[list[Any], list[Any]
     """Those of the lanes, by the axes of the target, and those of the classes."""
     lanes = [(d - (d > logits.dim), cut) for d, cut in logits.slices if d != logits.dim]
     return lanes, [(class_axis, cut) for d, cut in logits.slices if d == logits.dim]
-
-
-def _operand(node: Node, reader: Node, loss: Loss, call: Call) -> Node:
-    node = as_read_by(reader, node)
-    return node if example(loss.node).requires_grad else call(aten.detach.default, node)
 
 
 def _target(loss: Loss, call: Call) -> Node:
@@ -103,7 +100,7 @@ def _replace(loss: Loss, result: Node, path: Sequence[Logits], call: Call) -> No
 def _fuse_loss(loss: Loss, path: Sequence[Logits]) -> None:
     logits, call = path[-1], caller_before(loss.node)
     of_lanes, of_classes = _split_slices(logits, logits.dim)
-    x = _sliced(_operand(logits.node, logits.reader, loss, call), of_classes, call)
+    x = _sliced(as_read_by(logits.reader, logits.node), of_classes, call)
     target = labels = _target(loss, call)
     if of_lanes:
         # Ignoring the lanes that are cut off saves a copy of the others, and of their gradient.
@@ -126,7 +123,7 @@ def _propose_loss(match: Match) -> Proposal | None:
         return None
     loss, path = found
     # These kernels have no cap, and a scale that varies between calls would cause recompiles.
-    while path[-1].cap is not None or any(isinstance(n, Node) for _, n in path[-1].scale):
+    while path[-1].cap is not None or symbols(path[-1].scale):
         path.pop()
     x = example(path[-1].node)
     check_plain(x)
@@ -140,7 +137,7 @@ def _fuse_linear(loss: Loss, path: Sequence[Logits], linear: Linear) -> None:
     of_lanes, of_classes = _split_slices(logits, 0)
 
     def operand(node: Node, slices: Sequence[tuple[int, slice]], transposes: bool = False) -> Node:
-        node = _operand(node, logits.node, loss, call)
+        node = as_read_by(logits.node, node)
         node = _sliced(call(aten.t.default, node) if transposes else node, slices, call)
         return call(aten.to.dtype, node, example(logits.node).dtype)  # as autocast did
 
@@ -163,6 +160,9 @@ def _propose_linear(match: Match) -> Proposal | None:
     check_plain(*(example(node) for node in (linear.x, linear.matrix, linear.bias) if node))
     if not is_replaceable(path[-1].node, loss):
         raise Invalid("the logits are also returned or used: compile the loss alone")
+    # Under `dynamic=True` a model's cap is a symbol too, though it never varies.
+    if symbols(path[-1].scale) != symbols(path[-1].cap):
+        raise Invalid("each new value of the scale would cause a recompile")
     return Proposal(
         logits,
         partial(_fuse_linear, loss, path, linear),

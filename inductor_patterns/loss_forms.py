@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from .nodes import HALVES, are_equal
-from .user_graph import argument, example, is_reshaped_in_place, name, readers
+from .user_graph import argument, example, grad_mode_changes, is_reshaped_in_place, name, readers
 
 # An `ignore_index` that ignores nothing.
 _NO_INDEX = -(2**62)
@@ -56,6 +56,14 @@ class Linear(NamedTuple):
     is_transposed: bool  # the matrix has a column for each class
 
 
+def _hint(number: Any) -> Any:
+    return example(number).node.hint if isinstance(example(number), torch.SymFloat) else number
+
+
+def symbols(factors: Factors | None) -> set[Any]:
+    return {example(n).node.expr for _, n in factors or () if isinstance(n, Node)}
+
+
 def _read_gather(node: Node) -> Loss | None:
     x, dim, index = argument(node, 0, "input"), argument(node, 1, "dim"), argument(node, 2, "index")
     if name(node) == "take_along_dim":
@@ -85,13 +93,16 @@ def read_loss(node: Node) -> Loss | None:
         return None
     if example(given["input"]).dim() < 2 or example(given["target"]).is_floating_point():
         return None
+    smoothing = given.get("label_smoothing", 0.0)
+    if not isinstance(_hint(smoothing), int | float) or _hint(smoothing) < 0:
+        return None
     return Loss(
         node,
         Logits(given["input"], 1, node, are_log_probs=node.target is F.nll_loss),
         given["target"],
         given["weight"],
         given["ignore_index"],
-        given.get("label_smoothing", 0.0),
+        smoothing,
         given["reduction"],
     )
 
@@ -141,7 +152,7 @@ def _through_slices(logits: Logits, source: Tensor) -> Logits | None:
 
 
 def _through_log_softmax(logits: Logits, source: Tensor) -> Logits | None:
-    dim = argument(logits.node, 1, "dim")
+    dim = logits.node.kwargs.get("axis", argument(logits.node, 1, "dim"))
     if not logits.are_log_probs or not isinstance(dim, int) or dim % source.dim() != logits.dim:
         return None
     if any(axis == logits.dim for axis, _ in logits.slices):
@@ -155,7 +166,7 @@ def _through_scale(logits: Logits, source: Tensor) -> Logits | None:
         return None
     multiplies = name(node) == "mul"
     number: Any = node.args[0 if multiplies and example(node.args[1]) is source else 1]
-    size = example(number).node.hint if isinstance(example(number), torch.SymFloat) else number
+    size = _hint(number)
     if not isinstance(size, int | float) or not 1e-6 <= size <= 1e6:
         return None
     factor = operator.mul if multiplies else operator.truediv, number
@@ -185,9 +196,7 @@ _STEPS: dict[str | None, Callable[[Logits, Tensor], Logits | None]] = {
 
 def is_replaceable(node: Node, loss: Loss) -> bool:
     """Whether only the loss needs `node`, and the loss's gradient passes through it."""
-    result = example(node)
-    is_recorded = result.grad_fn or any(example(n) is result for n in node.all_input_nodes)
-    passes = bool(is_recorded) or not example(loss.node).requires_grad
+    passes = example(node).grad_fn is not None or not grad_mode_changes(node, loss.node)
     return passes and len(readers(node)) == 1
 
 

@@ -1,11 +1,11 @@
 """Reading and editing the graph as the user wrote it, which is not functional."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .rule import Invalid
@@ -47,6 +47,21 @@ def is_reshaped_in_place(node: Node) -> bool:
     return any(name(user) in edits for user in node.users)
 
 
+def _calls(nodes: Iterable[Node]) -> set[str]:
+    return {getattr(node.target, "__name__", "") for node in nodes}
+
+
+def grad_mode_changes(first: Node, last: Node) -> bool:
+    between = (node for node in first.graph.nodes if first < node < last)
+    switches = {"_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode"}
+    return not switches.isdisjoint(_calls(between))
+
+
+def check_no_tangents(graph: Graph) -> None:
+    if "_make_dual" in _calls(graph.nodes):
+        raise Invalid("the graph uses forward-mode AD")
+
+
 def check_plain(*tensors: Tensor) -> None:
     """Raises unless our private ops can take them."""
     for tensor in tensors:
@@ -71,5 +86,10 @@ def caller_before(place: Node) -> Callable[..., Node]:
 
 def as_read_by(reader: Node, node: Node) -> Node:
     """`node` with the values that `reader` saw. Inductor drops a copy that it does not need."""
-    is_edited = example(node)._version > 0
+    # Some edits leave the version as it was.
+    edits_unseen = any(
+        call == "_get_data_attr" or (call.startswith("_foreach_") and call.endswith("_"))
+        for call in _calls(node.graph.nodes)
+    )
+    is_edited = edits_unseen or example(node)._version > 0
     return caller_before(reader)(torch.ops.aten.clone.default, node) if is_edited else node

@@ -20,7 +20,9 @@ def softmax(x):
 
 def _embedding_gradient(x):
     index = x.new_zeros(len(x), dtype=torch.int64)
-    return aten.index_put.default(torch.full((50257, x.size(1)), 0.0, device="cuda"), [index], x, True)
+    return aten.index_put.default(
+        torch.full((50257, x.size(1)), 0.0, device="cuda"), [index], x, True
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fastops
@@ -209,6 +210,20 @@ def _edits_after_the_loss(x, target):
     return flat_loss(x, target), x.mul_(3)
 
 
+def _edits_the_data(x, target):
+    x = x.sin()
+    loss = flat_loss(x, target)
+    x.data.zero_()
+    return loss
+
+
+def _edits_a_list(x, target):
+    x = x.clone()
+    doubled = x * 2
+    torch._foreach_mul_([x], 3)
+    return flat_loss(doubled, target), x
+
+
 def _reshapes_in_place(x, target):
     x = x[:1].clone()
     rows = x.view(T, V) * 2
@@ -224,10 +239,34 @@ def _detaches_on_the_way(x, target):
 
 @pytest.mark.parametrize(
     "function",
-    [_edits_before_the_loss, _edits_after_the_loss, _reshapes_in_place, _detaches_on_the_way],
+    [
+        _edits_before_the_loss,
+        _edits_after_the_loss,
+        _edits_the_data,
+        _edits_a_list,
+        _reshapes_in_place,
+        _detaches_on_the_way,
+    ],
 )
 def test_edits_and_grad_mode_are_respected(function):
     assert check(function, logits("cpu"), labels("cpu")).kernels
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="stock cannot compile it")
+def test_inference_mode_inside_the_graph():
+    loss = torch.inference_mode()(lambda x, w, t: flat_loss(F.linear(x, w), t))
+    assert "linear_cross_entropy" in check(loss, *head("cpu"), labels("cpu")).text
+
+
+def test_a_temperature_may_vary_without_recompiles():
+    def loss(x, matrix, target, temperature):
+        return flat_loss(F.linear(x, matrix) / temperature, target)
+
+    fastops.enable(force=True)
+    inputs, compiled = (*head("cpu"), labels("cpu")), torch.compile(loss)
+    for call, temperature in enumerate([0.5, 0.6, 0.7, 0.8]):
+        with torch.compiler.set_stance("fail_on_recompile" if call > 1 else "default"):
+            torch.testing.assert_close(compiled(*inputs, temperature), loss(*inputs, temperature))
 
 
 def test_an_input_of_the_layer_may_be_edited_before_the_loss():
@@ -240,7 +279,14 @@ def test_an_input_of_the_layer_may_be_edited_before_the_loss():
     assert losses_in(check(loss, *head("cpu"), labels("cpu"))) == ["_score_linear"]
 
 
+def _tangent(x, target):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(flat_loss(forward_ad.make_dual(x, x.cos()), target)).tangent
+
+
 NEAR_MISSES = {
+    "negative smoothing": lambda x, t: flat_loss(x, t, label_smoothing=-0.1),
+    "forward-mode AD": lambda x, t: _tangent(x.detach(), t),
     "probabilities as targets": lambda x, t: F.cross_entropy(x, x.detach().cos().softmax(1)),
     "another axis": lambda x, t: F.nll_loss(x.log_softmax(1).flatten(0, 1), t.flatten()),
     "scaled log-probabilities": lambda x, t: F.nll_loss((2 * x.log_softmax(2))[0], t[0]),
