@@ -102,7 +102,8 @@ def erase_if_dead(node: Node) -> None:
 
 def hint(size: int | torch.SymInt) -> int | None:
     """The size in the call being compiled; None if data decide it. Adds no guard."""
-    return size if isinstance(size, int) else size.node.hint
+    # The ragged size of a nested tensor has no hint at all.
+    return size if isinstance(size, int) else getattr(size.node, "hint", None)
 
 
 def is_contiguous(node: Node) -> bool:

@@ -88,8 +88,6 @@ class _CrossEntropy(_LossOfLogits):
                 "fastops.cross_entropy: the input must have an axis of classes, but is 0-d"
             )
         dim = min(x.dim() - 1, 1)
-        if x.dim() == 1 and target.shape == (1,) and not target.is_floating_point():
-            target = target[0]  # as torch allows
         options = check_options(self.name, x, *loss)
         target = check_target(self.name, target, x, x.shape, dim)
         check_weight(self.name, weight, x, x.size(dim), target, options)

@@ -160,7 +160,7 @@ def test_a_float32_loss_of_16_bit_logits(device):
 def test_other_targets_as_torch(device):
     x, target = sample((4, 5, 3), device=device)
     weight = torch.rand(5, device=device)
-    for args in [(x, x.cos(), weight), (x[0, :, 0], target[0, 0]), (x[0, :, 0], target[0, :1])]:
+    for args in [(x, x.cos(), weight), (x[0, :, 0], target[0, 0])]:
         ours, stock = (with_gradient(f, *args) for f in (fastops.cross_entropy, F.cross_entropy))
         torch.testing.assert_close(ours, stock)
     mask = target.where(target >= 0, 255)
