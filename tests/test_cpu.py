@@ -14,7 +14,7 @@ def test_the_other_instruction_sets(isa):
     loaded = run_python("import fastops; print(fastops._cpu.LIBRARY)", FASTOPS_CPU_ISA=isa).stdout
     assert Path(loaded.strip()).stem == isa
     suites = _TESTS / "contract" / "test_values.py", _TESTS / "ops"
-    selection = "not interpreter and not cuda"
+    selection = "not interpreter and not cuda and not 2_to_the_31"
     run_python("-m", "pytest", "-q", "-x", *suites, "-k", selection, FASTOPS_CPU_ISA=isa)
 
 

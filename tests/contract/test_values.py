@@ -90,6 +90,8 @@ _TILINGS = [
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=dtype_id)
 @pytest.mark.parametrize("shape", _TILINGS, ids=str)
 def test_tilings(op, backend, shape, dtype):
+    if backend.name == "interpreter" and dtype == torch.float16 and shape[1] > 16384:
+        pytest.skip("too slow, and float32 takes the same paths")
     shape = [size or backend.many for size in shape]
     op.check(op.sample(shape, 1, dtype, backend.device), 1)
 

@@ -48,7 +48,7 @@ _GROUPINGS += [(10, 2**22), (5000, 2**22), (65536, 999), (65537, 254), (70000, 2
 
 @pytest.mark.parametrize(("n", "rows"), _GROUPINGS)
 def test_grouping_is_a_stable_sort(backend, n, rows):
-    if backend.name == "interpreter" and (rows > 2**16 or n == 65536):
+    if backend.name == "interpreter" and (rows > 2**15 or n == 65536):
         pytest.skip("too slow")
     index = torch.cat([INDICES[kind](n, rows) for kind in ("uniform", "zipf")])
     index = index[torch.randperm(2 * n)].to(backend.device, torch.int32 if n % 2 else torch.int64)

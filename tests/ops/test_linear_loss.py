@@ -68,6 +68,8 @@ def check(args, **options):
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 def test_every_option(backend, dtype, reduction):
     backend.require(dtype)
+    if backend.name == "interpreter" and reduction != "mean":
+        pytest.skip("too slow, and the kernel is the same")
     x, matrix, bias, target = sample(300, 24, 131, dtype, backend.device)
     upstream = (torch.arange(300).cos() if reduction == "none" else torch.tensor(0.3)).to(x)
     options = {"reduction": reduction, "upstream": upstream}

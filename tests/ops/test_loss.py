@@ -249,7 +249,7 @@ def test_a_bad_target_is_named_on_the_cpu(use, value):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("use", "value"), zip(_USES, [2**40, -100, 5], strict=True))
+@pytest.mark.parametrize(("use", "value"), [*zip(_USES, [2**40, -100, 5], strict=True)])
 def test_a_bad_target_is_a_device_side_assertion_on_the_gpu(use, value):
     program = f"""
         import torch, fastops
