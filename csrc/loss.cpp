@@ -38,7 +38,8 @@ void check_targets(const Tensor& target, int64_t classes, int64_t ignore_index) 
   const auto is_bad = [&](int64_t label) {
     return (uint64_t(label) >= uint64_t(classes)) & (label != ignore_index);
   };
-  if (const auto* bad = std::find_if(labels, end, is_bad); bad != end) {
+  if (std::count_if(labels, end, is_bad) > 0) {  // a count is vectorised, and a search is not
+    const int64_t* bad = std::find_if(labels, end, is_bad);
     throw std::out_of_range("fastops: target " + std::to_string(*bad) + " is out of range for " +
                             std::to_string(classes) + " classes");
   }
@@ -79,11 +80,10 @@ Tensor make_table(Tensor x, int64_t dim, Tensor target, Weight weight, const Los
   dispatch_logits(x, [&]<class S>(S) {
     const Scores<S, kCaps> scores(operands.x, layout, target, weight, options, table);
     if constexpr (kCaps) {
-      Reduction<Rows, Heights<Math<S>, true>, S, Math<S>>(scores.op(), layout, operands).run();
+      Reduction<Rows, Heights<S, true>, S, Math<S>>(scores.op(), layout, operands).run();
     } else {
       reduce_folded<S, Math<S>>(scores.op(), layout, operands);
     }
-    scores.conclude(static_cast<const Math<S>*>(operands.out.const_data_ptr()));
   });
   return table;
 }

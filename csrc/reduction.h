@@ -41,6 +41,7 @@ struct PlainSum {
   // `underflows(x)`, which calls `give_up()`. A lane of zeros so costs only a second look.
   static constexpr bool kMayLeaveRange = false;
   // A reducing op that wants its `peaks` too, and whose lanes go unread where it `ignores` them.
+  // It may `score` each group of lanes once they are reduced, and still in cache.
   static constexpr bool kScores = false;
   // Seldom run, so that the fastest walks are not worth the time that they take to build.
   static constexpr bool kIsRare = false;
@@ -187,6 +188,9 @@ class Reduction {
       if (in_doubt && underflows(task)) {
         op_.give_up();
       }
+    }
+    if constexpr (Op::kScores) {
+      op_.score(task.first_lane, task.lanes, task.x, out_ + task.first_lane);
     }
   }
 

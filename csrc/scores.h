@@ -16,9 +16,13 @@ struct LossOptions {
   std::optional<double> cap;
 };
 
+template <class S, bool kCaps>
+class Scores;
+
 // Finds each lane's peak, and the sum of exp(unit * (height - peak)).
-template <class T, bool kCaps>
-struct Heights : PlainSum<T> {
+template <class S, bool kCaps>
+struct Heights : PlainSum<Math<S>> {
+  using T = Math<S>;
   using V = Vec<T>;
   static constexpr bool kHasPeak = true;
   static constexpr bool kReduces = true;
@@ -33,6 +37,11 @@ struct Heights : PlainSum<T> {
                        [&](int64_t label) { return label == ignore_index; });
   }
 
+  void score(int64_t first, int64_t lanes, const S* x, const T* totals) const {
+    scores->score(first, lanes, x, totals);
+  }
+
+  const Scores<S, kCaps>* scores;
   T unit, slope;
   const int64_t* target;
   int64_t ignore_index;
@@ -45,7 +54,7 @@ class Scores {
   using V = Vec<T>;
 
  public:
-  using Op = Heights<T, kCaps>;
+  using Op = Heights<S, kCaps>;
 
   // `target`, `weight` and `table` are contiguous, the targets in range, and the weights of type T.
   Scores(const Tensor& x, const Layout& layout, const Tensor& target,
@@ -55,50 +64,56 @@ class Scores {
         weight_(weight ? static_cast<const T*>(weight->const_data_ptr()) : nullptr),
         smoothing_(options.smoothing),
         scale_(options.scale),
+        spread_(smoothing_ * mean_weight()),
         losses_(static_cast<T*>(table.mutable_data_ptr())),
         weights_(losses_ + target.numel()),
         factors_(losses_ + 3 * target.numel()),
         op_{{},
+            this,
             T(options.cap.value_or(options.scale)),
             T(options.scale / options.cap.value_or(1)),
             static_cast<const int64_t*>(target.const_data_ptr()),
             options.ignore_index,
             losses_ + 2 * target.numel()} {}
 
+  Scores(const Scores&) = delete;  // `op_` points to this one
+
   const Op& op() const { return op_; }
 
-  // Fills the rest of the table, once `op()` has been reduced to `totals`.
-  void conclude(const T* totals) const {
-    const T spread = smoothing_ * mean_weight();
-    each_block(smoothing_ > 0 ? layout_.n : 8, 1, [&](const Block& block, int64_t) {
-      alignas(kVectorBytes) T picked[kBlock], gaps[kBlock];
-      alignas(kVectorBytes) Label labels[kBlock];
-      read_labels(block, labels);
-      for (int64_t i = 0; i < block.lanes; ++i) {
-        const bool counts = labels[i] >= 0;
-        picked[i] = counts ? T(block.x[i * layout_.x.inner + labels[i] * layout_.x.axis]) : 0;
-        weights_[block.first + i] = !counts ? 0 : weight_ ? weight_[labels[i]] : 1;
-      }
+  // Fills the rest of the table for at most `kBlock` lanes, which `op()` has reduced to `totals`.
+  FASTOPS_CALLED void score(int64_t first, int64_t lanes, const S* x, const T* totals) const {
+    const Block block{first, lanes, x, 0};
+    alignas(kVectorBytes) T picked[kBlock], gaps[kBlock];
+    alignas(kVectorBytes) Label labels[kBlock];
+    read_labels(block, labels);
+    const Strides step = layout_.x;
+    for (int64_t i = 0; i < lanes; ++i) {
+      picked[i] = labels[i] < 0 ? 0 : T(x[i * step.inner + labels[i] * step.axis]);
+    }
+    T* weights = weights_ + first;
+    std::transform(labels, labels + lanes, weights, [](Label label) { return T(label >= 0); });
+    for (int64_t i = 0; weight_ && i < lanes; ++i) {
+      weights[i] = labels[i] < 0 ? 0 : weight_[labels[i]];
+    }
+    if (smoothing_ > 0) {
+      mean_gaps(block, labels, gaps);
+    }
+    for_each_vector<T>(0, lanes, [&](int64_t i, auto span) FASTOPS_LAMBDA {
+      const int64_t lane = first + i;
+      const auto counts = load_labels(labels + i) >= 0;
+      const V peak = load(op_.peaks + lane, span), total = load(totals + i, span);
+      const V log_total = log(total);
+      // Halved, the difference cannot overflow before the scale has shrunk it.
+      const V gap = peak * T(0.5) - op_.height(load(picked + i, span)) * T(0.5);
+      V mass = (1 - smoothing_) * load(weights + i, span);
+      V loss = mass * (gap * (2 * op_.unit) + log_total);
       if (smoothing_ > 0) {
-        mean_gaps(block, labels, gaps);
+        loss += smoothing_ * op_.unit * load(gaps + i, span) + spread_ * log_total;
+        mass += spread_;
       }
-      for_each_vector<T>(0, block.lanes, [&](int64_t i, auto span) FASTOPS_LAMBDA {
-        const int64_t lane = block.first + i;
-        const auto counts = load_labels(labels + i) >= 0;
-        const V peak = load(op_.peaks + lane, span), total = load(totals + lane, span);
-        const V log_total = log(total);
-        // Halved, the difference cannot overflow before the scale has shrunk it.
-        const V gap = peak * T(0.5) - op_.height(load(picked + i, span)) * T(0.5);
-        V mass = (1 - smoothing_) * load(weights_ + lane, span);
-        V loss = mass * (gap * (2 * op_.unit) + log_total);
-        if (smoothing_ > 0) {
-          loss += smoothing_ * op_.unit * load(gaps + i, span) + spread * log_total;
-          mass += spread;
-        }
-        store(losses_ + lane, counts ? loss : V{}, span);
-        store(op_.peaks + lane, counts ? peak : V{}, span);
-        store(factors_ + lane, counts ? mass / total : V{}, span);
-      });
+      store(losses_ + lane, counts ? loss : V{}, span);
+      store(op_.peaks + lane, counts ? peak : V{}, span);
+      store(factors_ + lane, counts ? mass / total : V{}, span);
     });
   }
 
@@ -111,27 +126,25 @@ class Scores {
     S* result = static_cast<S*>(out.mutable_data_ptr());
     const int64_t run = layout_.is_rows() ? layout_.n : layout_.inner;
     around_cache &= run * sizeof(S) >= kShortestRunAroundCache;
-    const int64_t stretch = layout_.is_rows() ? kElementsPerThread : 64;
-    each_block(std::min(layout_.n, stretch), ceil_div(layout_.n, stretch),
-               [&](const Block& block, int64_t piece) {
-                 LaneTerms terms;
-                 read_labels(block, terms.labels);
-                 for (int64_t i = 0; i < block.lanes; ++i) {
-                   const double grad = multiplier * grads[(block.first + i) * grad_step];
-                   terms.factors[i] = grad * factors_[block.first + i];
-                   terms.at_target[i] = (1.0 - smoothing_) * grad * weights_[block.first + i];
-                   terms.at_every_class[i] = grad * share;
-                 }
-                 const int64_t begin = piece * stretch, end = std::min(begin + stretch, layout_.n);
-                 S* to = result + block.out;
-                 layout_.is_rows() ? write_rows(block, terms, begin, end, to, around_cache)
-                                   : write_columns(block, terms, begin, end, to, around_cache);
-                 finish_stores_around_cache();
-               });
+    each_piece([&](const Block& block, int64_t begin, int64_t end) {
+      LaneTerms terms;
+      read_labels(block, terms.labels);
+      const T *factors = factors_ + block.first, *weights = weights_ + block.first;
+      for (int64_t i = 0, lanes = block.lanes; i < lanes; ++i) {
+        const double grad = multiplier * grads[(block.first + i) * grad_step];
+        terms.factors[i] = grad * factors[i];
+        terms.at_target[i] = (1.0 - smoothing_) * grad * weights[i];
+        terms.at_every_class[i] = grad * share;
+      }
+      S* to = result + block.out;
+      layout_.is_rows() ? write_rows(block, terms, begin, end, to, around_cache)
+                        : write_columns(block, terms, begin, end, to, around_cache);
+      finish_stores_around_cache();
+    });
   }
 
  private:
-  static constexpr int64_t kBlock = 1024;
+  static constexpr int64_t kBlock = Columns<Op, S, S>::kMaxLanes;  // the widest group of any walker
 
   using Labels = decltype(V{} < V{});
   using Label = Element<Labels>;
@@ -149,10 +162,11 @@ class Scores {
     T factors[kBlock], at_target[kBlock], at_every_class[kBlock];
   };
 
-  // Calls `visit(block, piece)` on torch's threads, which takes about `length` steps for a lane.
+  // Calls `visit(block, begin, end)` on torch's threads, for each stretch of the classes.
   template <class Visit>
-  void each_block(int64_t length, int64_t pieces, const Visit& visit) const {
-    length = std::max<int64_t>(length, 1);
+  void each_piece(const Visit& visit) const {
+    const int64_t length = std::min(layout_.n, layout_.is_rows() ? kElementsPerThread : 64);
+    const int64_t pieces = ceil_div(layout_.n, length);
     const int64_t widest = layout_.is_rows() ? ceil_div(kElementsPerThread, length) : kBlock;
     const int64_t lanes = std::min({widest, kBlock, layout_.inner});
     const int64_t per_outer = ceil_div(layout_.inner, lanes);
@@ -162,20 +176,20 @@ class Scores {
           for (int64_t task = begin; task < end; ++task) {
             const int64_t outer = task / pieces / per_outer;
             const int64_t inner = task / pieces % per_outer * lanes;
+            const int64_t first_class = task % pieces * length;
             const auto at = [&](const Strides& s) { return outer * s.outer + inner * s.inner; };
             visit(Block{outer * layout_.inner + inner, std::min(lanes, layout_.inner - inner),
                         x_ + at(layout_.x), at(layout_.out)},
-                  task % pieces);
+                  first_class, std::min(first_class + length, layout_.n));
           }
         });
   }
 
   // An ignored lane gets -1.
   void read_labels(const Block& block, Label* labels) const {
-    for (int64_t i = 0; i < block.lanes; ++i) {
-      const int64_t label = op_.target[block.first + i];
-      labels[i] = label == op_.ignore_index ? -1 : label;
-    }
+    const int64_t *target = op_.target + block.first, ignored = op_.ignore_index;
+    std::transform(target, target + block.lanes, labels,
+                   [=](int64_t label) { return label == ignored ? -1 : label; });
   }
 
   static FASTOPS_INLINE Labels load_labels(const Label* from) {
@@ -280,7 +294,7 @@ class Scores {
   const S* x_;
   Layout layout_;
   const T* weight_;
-  T smoothing_, scale_;
+  T smoothing_, scale_, spread_;
   T *losses_, *weights_, *factors_;
   Op op_;
 };
