@@ -21,6 +21,9 @@ RULES = {
     "bias_grad": "bias",  # last, or it would take the sums of the others
 }
 
+# An `ignore_index` that ignores nothing. The operators use it too.
+NO_INDEX = -(2**62)
+
 
 class Settings(NamedTuple):
     enabled: tuple[str, ...]

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from . import profit
-from .nodes import HALVES, hint, value
+from .nodes import HALVES, hint, hinted_shape, value
 
 
 @dataclass(frozen=True)
@@ -47,16 +47,15 @@ def objection(job: Job) -> str | None:
     result = value(job.result)
     if result.dtype in HALVES or torch.are_deterministic_algorithms_enabled():
         return None
-    sizes = [size for size in map(hint, result.shape) if size is not None]
-    terms = hint(value(job.index).numel())
-    if len(sizes) < result.dim() or (terms is None and not (job.gathers or job.is_grouped)):
+    sizes, terms = hinted_shape(result), hint(value(job.index).numel())
+    if sizes is None or (terms is None and not (job.gathers or job.is_grouped)):
         return "its size depends on the data"
     rows, outer, inner = (
         sizes[job.dim],
         math.prod(sizes[: job.dim]),
         math.prod(sizes[job.dim + 1 :]),
     )
-    terms = 4 * rows if terms is None else terms  # the edges of a sparse graph
+    terms = 8 * rows if terms is None else terms  # ogbn-arxiv has as many, with self-loops
 
     machine = profit.MACHINES[result.device.type]
     gain = (_gpu_gain if result.is_cuda else _cpu_gain)(terms, rows, outer, inner, job)

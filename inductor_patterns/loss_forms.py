@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from . import NO_INDEX
 from .nodes import HALVES, are_equal
 from .user_graph import argument, example, grad_mode_changes, is_reshaped_in_place, name, readers
 
-# An `ignore_index` that ignores nothing.
-_NO_INDEX = -(2**62)
+_PRODUCTS = ("linear", "matmul", "mm")
 
 # Multiplications and divisions, each by a number or by a node that holds one.
 Factors = tuple[tuple[Callable[[Any, Any], Any], float | Node], ...]
@@ -43,7 +43,7 @@ class Loss(NamedTuple):
     input: Logits
     target: Node
     weight: Node | None = None
-    ignore_index: int | Node = _NO_INDEX
+    ignore_index: int | Node = NO_INDEX
     smoothing: float | Node = 0.0
     reduction: str = "none"
     is_gather: bool = False  # and so the negative of the loss
@@ -164,13 +164,24 @@ def _through_scale(logits: Logits, source: Tensor) -> Logits | None:
     node = logits.node
     if logits.are_log_probs or len(node.args) != 2 or node.kwargs:
         return None
-    multiplies = name(node) == "mul"
+    multiplies = name(node) in ("mul", "imul")
     number: Any = node.args[0 if multiplies and example(node.args[1]) is source else 1]
     size = _hint(number)
     if not isinstance(size, int | float) or not 1e-6 <= size <= 1e6:
         return None
     factor = operator.mul if multiplies else operator.truediv, number
     return replace(logits, scale=(factor, *logits.scale))
+
+
+def _through_scale_in_place(logits: Logits, source: Tensor) -> Logits | None:
+    """Of a product that nothing else reads, so that the edit cannot be missed."""
+    edited: Any = logits.node.args[0]
+    if example(edited) is not source or name(edited) not in _PRODUCTS:
+        return None
+    if len(readers(edited)) > 1 or grad_mode_changes(edited, logits.node):
+        return None
+    earlier = _through_scale(logits, source)
+    return earlier and replace(earlier, reader=logits.node)
 
 
 def _through_tanh(logits: Logits, source: Tensor) -> Logits | None:
@@ -188,6 +199,7 @@ _STEPS: dict[str | None, Callable[[Logits, Tensor], Logits | None]] = {
         _through_slices: "getitem",
         _through_log_softmax: "log_softmax special_log_softmax",
         _through_scale: "mul truediv div",
+        _through_scale_in_place: "imul itruediv",
         _through_tanh: "tanh",
     }.items()
     for spelling in spellings.split()
@@ -214,8 +226,8 @@ def _step_back(logits: Logits, loss: Loss) -> Logits | None:
     if source.device != result.device or not (widens or source.dtype == result.dtype):
         return None
     earlier = step(logits, source)
-    reader = logits.reader if torch._C._is_alias_of(source, result) else node  # type: ignore[attr-defined]
-    return earlier and replace(earlier, node=origin, reader=reader)
+    is_view = torch._C._is_alias_of(source, result)  # type: ignore[attr-defined]
+    return earlier and replace(earlier, node=origin, reader=earlier.reader if is_view else node)
 
 
 def trace_back(loss: Loss) -> list[Logits]:
@@ -233,7 +245,7 @@ def read_linear(logits: Logits) -> Linear | None:
     x = argument(node, 0, "input")
     if name(node) == "linear":
         linear = Linear(x, argument(node, 1, "weight"), argument(node, 2, "bias"), False)
-    elif name(node) in ("matmul", "mm") and len(node.args) == 2:
+    elif name(node) in _PRODUCTS and len(node.args) == 2:
         linear = Linear(x, argument(node, 1, "other"), None, True)
     else:
         return None

@@ -6,17 +6,12 @@ from torch.fx import Node
 
 from . import profit
 from .loss_forms import Linear, Logits, Loss, read_linear
-from .nodes import HALVES, hint
+from .nodes import HALVES, hint, hinted_shape
 from .user_graph import example, name, readers
 
 # By device, the bytes of logits up to which chunks save little, and cost the host more.
 _FEW_LOGITS = {"cpu": 4 << 20, "cuda": 256 << 20}
 _CALLS = 3  # of our kernels, for one loss and its gradient
-
-
-def _sizes(node: Node) -> list[int] | None:
-    sizes = [size for size in map(hint, example(node).shape) if size is not None]
-    return sizes if len(sizes) == example(node).dim() else None
 
 
 def _is_returned(node: Node) -> bool:
@@ -43,19 +38,18 @@ def _passes_saved(loss: Loss, logits: Logits, sizes: list[int]) -> float:
 
 
 def to_loss(loss: Loss, logits: Logits) -> str | None:
-    x, sizes = example(logits.node), _sizes(logits.node)
-    if sizes is None:
+    x = example(logits.node)
+    if (sizes := hinted_shape(x)) is None:
         return "its size depends on the data"
     if not (passes := _passes_saved(loss, logits, sizes)):
         return "Inductor's own kernel is as fast"
     trains, is_product = example(loss.node).requires_grad, read_linear(logits) is not None
     if not (logits.node.op == "placeholder" or _is_returned(logits.node)):
-        is_ragged = x.is_cuda and sizes[logits.dim] * x.itemsize % 16
-        if is_product and is_ragged and trains and not loss.is_gather:
+        if is_product and profit.is_ragged(x) and trains and not loss.is_gather:
             return "Inductor pads the logits for their matmuls, and overwrites them"
         if not is_product and (passes := passes - 1.5) <= 0:
             return "Inductor fuses it with what computes its input"
-    kept = math.prod(_sizes(loss.input.node) or sizes)
+    kept = math.prod(hinted_shape(example(loss.input.node)) or sizes)
     passes -= 2 * (math.prod(sizes) / kept - 1) * trains  # the gradient of what is cut off
     machine = profit.MACHINES[x.device.type]
     if passes * kept * x.itemsize / machine.bytes_per_us < _CALLS * machine.least_gain_us:
@@ -64,7 +58,7 @@ def to_loss(loss: Loss, logits: Logits) -> str | None:
 
 
 def to_linear(loss: Loss, logits: Logits, linear: Linear) -> str | None:
-    result, sizes = example(logits.node), _sizes(loss.input.node)
+    result, sizes = example(logits.node), hinted_shape(example(loss.input.node))
     width = hint(example(linear.x).size(-1))
     if sizes is None or width is None:
         return "its size depends on the data"

@@ -106,6 +106,12 @@ def hint(size: int | torch.SymInt) -> int | None:
     return size if isinstance(size, int) else getattr(size.node, "hint", None)
 
 
+def hinted_shape(tensor: Tensor) -> list[int] | None:
+    """None if data decide any of the sizes."""
+    sizes = [size for size in map(hint, tensor.shape) if size is not None]
+    return sizes if len(sizes) == tensor.dim() else None
+
+
 def is_contiguous(node: Node) -> bool:
     """Judged by the hints, from the last axis to the first that data decide."""
     expected = 1
@@ -150,6 +156,17 @@ def _steps(node: Node) -> list[int | None]:
     return [hint(stride) for size, stride in pairs if hint(size) != 1]
 
 
+def insert_before(
+    place: Node, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Node:
+    """The new node has the tags of `place`: its source, its pass, and whether it is checkpointed."""
+    with place.graph.inserting_before(place):
+        node = place.graph.call_function(op, args, kwargs)
+    of_value = ("example_value", "val", "tensor_meta", "eager_input_vals", "unbacked_bindings")
+    node.meta = {key: item for key, item in place.meta.items() if key not in of_value}
+    return node
+
+
 def replace(old: Node, build: Callable[[Callable[..., Node]], Node]) -> Node:
     """Replaces `old` by `build(call)`, where `call(op, *args)` adds a node."""
 
@@ -157,11 +174,7 @@ def replace(old: Node, build: Callable[[Callable[..., Node]], Node]) -> Node:
         fake_args = torch.fx.map_arg(args, value)
         with detect_fake_mode(value(old)):  # type: ignore[union-attr]
             result = op(*fake_args, **kwargs)
-        with old.graph.inserting_before(old):
-            node = old.graph.call_function(op, args, kwargs)
-        # The partitioner reads the old node's tags: its pass, and whether it is checkpointed.
-        stale = ("tensor_meta", "eager_input_vals")
-        node.meta = {key: item for key, item in old.meta.items() if key not in stale}
+        node = insert_before(old, op, args, kwargs)
         node.meta["val"] = result
         return node
 

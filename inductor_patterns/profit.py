@@ -13,7 +13,7 @@ from torch._inductor.lowering import fallbacks
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from .nodes import CAST, HALVES, hint, value
+from .nodes import CAST, HALVES, hint, hinted_shape, value
 
 aten = torch.ops.aten
 
@@ -121,14 +121,14 @@ def _bytes(node: Node) -> int:
     return math.prod(hint(size) or 0 for size in value(node).shape) * value(node).element_size()
 
 
-def _has_ragged_rows(node: Node) -> bool:
-    tensor = value(node)
-    return tensor.dim() > 1 and (hint(tensor.size(-1)) or 0) * tensor.element_size() % 16 != 0
+def is_ragged(tensor: torch.Tensor) -> bool:
+    """Inductor pads such rows in its own buffers, since a GPU's matmul is much slower without."""
+    is_matrix = tensor.is_cuda and tensor.dim() > 1
+    return is_matrix and (hint(tensor.size(-1)) or 0) * tensor.element_size() % 16 != 0
 
 
 def _needs_padded_rows(node: Node) -> bool:
-    # Inductor pads the rows of its own buffers, and a GPU's matmul is much slower without that.
-    return value(node).is_cuda and _has_ragged_rows(node) and any(map(_is_matmul, _readers(node)))
+    return is_ragged(value(node)) and any(map(_is_matmul, _readers(node)))
 
 
 def is_better_made_by_inductor(node: Node) -> bool:
@@ -150,8 +150,7 @@ def objection(
     on the way, in any kernel that reads or writes the same tensor.
     """
     x = value(inputs[0])
-    sizes = [size for size in map(hint, x.shape) if size is not None]
-    if len(sizes) < x.dim():
+    if (sizes := hinted_shape(x)) is None:
         return "its size depends on the data"
     n = math.prod(sizes[dim] for dim in dims)
     inner = math.prod(sizes[dims[-1] + 1 :])

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from .nodes import insert_before
 from .rule import Invalid
 
 _MODULES = ("torch", "torch._C._nn", "torch._C._special", "torch.nn.functional", "_operator")
@@ -52,7 +53,9 @@ def _calls(nodes: Iterable[Node]) -> set[str]:
 
 
 def grad_mode_changes(first: Node, last: Node) -> bool:
-    between = (node for node in first.graph.nodes if first < node < last)
+    between = []
+    while first is not last:
+        between.append(first := first.next)
     switches = {"_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode"}
     return not switches.isdisjoint(_calls(between))
 
@@ -73,15 +76,7 @@ def check_plain(*tensors: Tensor) -> None:
 
 def caller_before(place: Node) -> Callable[..., Node]:
     """Returns `call(op, *args)`, which adds a node."""
-
-    def call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        with place.graph.inserting_before(place):
-            node = place.graph.call_function(op, args, kwargs)
-        stale = ("example_value", "val", "tensor_meta", "unbacked_bindings")
-        node.meta = {key: item for key, item in place.meta.items() if key not in stale}
-        return node
-
-    return call
+    return lambda op, *args, **kwargs: insert_before(place, op, args, kwargs)
 
 
 def as_read_by(reader: Node, node: Node) -> Node:

@@ -124,21 +124,20 @@ def measure(case: Case, device: str) -> Result:
     if kernels["eager"] or kernels["compile"] or not kernels.get("explicit", True):
         raise AssertionError(f"{case.name}: the arms ran the wrong kernels: {kernels}")
 
-    calls: dict[str, Any] = {
+    calls: dict[str, timing.Calls] = {
         name: [functools.partial(arm, *inputs) for inputs in sets] for name, arm in arms.items()
     }
     peaks = {}
     if case.floor_bytes:
         calls |= _copies(case, device, count)
+        waits = device == "cuda" and case.group != "call"
+        us = timing.device_times(calls) if on_device else timing.wall_times(calls, waits)
+        us["floor"] = min(us.pop("copy"), us.pop("negate"))
     elif device == "cuda":
         peaks = {name: peak_bytes(calls[name][0]) - torch.cuda.memory_allocated() for name in arms}
-    waits = device == "cuda" and case.group != "call"
-    if peaks:
         us = timing.queued_times({name: calls[name][0] for name in arms}, 4)
     else:
-        us = timing.device_times(calls) if on_device else timing.wall_times(calls, waits)
-    if case.floor_bytes:
-        us["floor"] = min(us.pop("copy"), us.pop("negate"))
+        us = timing.wall_times(calls)
     return Result(
         name=case.name,
         group=case.group,

@@ -162,6 +162,18 @@ def summarise_stream(
 
 
 @triton.jit
+def load_tiles(
+    operands, first_tile, length, COUNT: tl.constexpr, BLOCK: tl.constexpr,
+    PAD: tl.constexpr, MATH: tl.constexpr, LOAD: tl.constexpr, EVICT: tl.constexpr,
+):  # fmt: skip
+    tiles = ()
+    for i in tl.static_range(COUNT):
+        position = first_tile + i * BLOCK
+        tiles += (LOAD(operands, position, position < length, PAD, MATH, EVICT),)
+    return tiles
+
+
+@triton.jit
 def summarise_part(
     held, streamed, ends, options, HEIGHT: tl.constexpr, TERM: tl.constexpr, RESCALE: tl.constexpr
 ):
@@ -263,10 +275,7 @@ def reduce_lanes(
             operands, begin + HELD * BLOCK, end, length, Options(scale, p, PRECISE, ORDER),
             HEIGHT, TERM, RESCALE, PAD, LANES, BLOCK, WIDTH, RUN, _load, TWICE, STAGES,
         )  # fmt: skip
-    held = ()
-    for i in tl.static_range(HELD):
-        position = first_tile + i * BLOCK
-        held += (_load(operands, position, position < length, PAD, MATH, ONCE),)
+    held = load_tiles(operands, first_tile, length, HELD, BLOCK, PAD, MATH, _load, ONCE)
 
     if STAGE != WHOLE:
         # Totals, then peaks, each laid out as the input is.

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .arithmetic import Options, divide, exp, tanh
 from .indices import as_row, assert_in_range, take_turn
-from .reduction import lane_starts, peel, summarise_part, summarise_stream, write_part
+from .reduction import lane_starts, load_tiles, peel, summarise_part, summarise_stream, write_part
 from .softmax import exp_term, height, quick_rescale, quick_term, rescale
 
 _PAD = tl.constexpr(float("-inf"))
@@ -144,10 +144,7 @@ def score_lanes(
                 logits, HELD * BLOCK, read_end, length, Options(unit, unit, True, None),
                 height, TERM, RESCALE, _PAD, LANES, BLOCK, WIDTH, RUN, _load, TWICE, STAGES,
             )  # fmt: skip
-    held = ()
-    for i in tl.static_range(HELD):
-        position = first_tile + i * BLOCK
-        held += (_load(logits, position, position < length, _PAD, MATH, ONCE),)
+    held = load_tiles(logits, first_tile, length, HELD, BLOCK, _PAD, MATH, _load, ONCE)
 
     row = tl.cast(lanes, tl.int64)
     if SCORES:

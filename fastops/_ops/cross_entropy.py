@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 
+from inductor_patterns import NO_INDEX
+
 from .arguments import check_divisor, check_number, differ, is_surely, math_dtype
 from .losses import (
-    NO_INDEX,
     Loss,
     Options,
     check_options,

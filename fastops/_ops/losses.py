@@ -24,9 +24,6 @@ from . import bias  # noqa: F401  (for the kernel that sums)
 from .arguments import check_float, differ, math_dtype
 from .registry import Operator, define_kernel
 
-# An `ignore_index` that ignores nothing.
-NO_INDEX = -(2**62)
-
 REDUCTIONS = ("none", "mean", "sum")
 
 _FAMILY = "loss"

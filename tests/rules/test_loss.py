@@ -1,4 +1,5 @@
 import logging
+import operator
 
 import pytest
 import torch
@@ -107,6 +108,7 @@ HEADS = {
     "cap": lambda x, w: (torch.tanh(F.linear(x, w) / 2.5) * 2.5).float(),
     "padded vocabulary": lambda x, w: 3 * (F.linear(x, torch.cat([w, w]))[..., :V] / 3).tanh(),
     "scale": lambda x, w: F.linear(x, w) * 0.25,
+    "scale in place": lambda x, w: operator.itruediv(F.linear(x, w), 0.7),
     "matmul": lambda x, w: x @ w.T,
 }
 
@@ -210,6 +212,17 @@ def _edits_after_the_loss(x, target):
     return flat_loss(x, target), x.mul_(3)
 
 
+def _scales_in_place(x, target):
+    matrix = torch.eye(V, device=x.device)
+    private, shared, unrecorded = x @ matrix, x @ matrix, x @ matrix
+    view = shared[0]
+    private /= 0.7
+    shared /= 0.7
+    with torch.no_grad():
+        unrecorded /= 0.7
+    return *(flat_loss(scores, target) for scores in (private, shared, unrecorded)), view
+
+
 def _edits_the_data(x, target):
     x = x.sin()
     loss = flat_loss(x, target)
@@ -242,6 +255,7 @@ def _detaches_on_the_way(x, target):
     [
         _edits_before_the_loss,
         _edits_after_the_loss,
+        _scales_in_place,
         _edits_the_data,
         _edits_a_list,
         _reshapes_in_place,
