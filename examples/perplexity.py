@@ -46,8 +46,7 @@ def main(text: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL).eval()
     logits = model(tokens[None]).logits[0]
 
-    # The cache is off only so that the rules run, and report, every time.
-    compiled = torch.compile(log_probabilities, options={"fx_graph_cache": False})
+    compiled = torch.compile(log_probabilities)
     compiled(logits)
     with profile(activities=[ProfilerActivity.CPU], acc_events=True) as recording:
         ours = perplexity(compiled(logits), tokens)

@@ -1,6 +1,7 @@
 """Memory-bound operators at copy speed. Importing this package makes torch.compile use them."""
 
 from . import _compiler, _cpu  # noqa: F401
+from ._checks import compare, explain
 from ._ops.bias import bias_add, bias_grad
 from ._ops.cross_entropy import cross_entropy, token_log_probs
 from ._ops.gather_scatter import gather_scatter
@@ -13,10 +14,12 @@ from ._switches import disable, enable
 __all__ = [
     "bias_add",
     "bias_grad",
+    "compare",
     "cross_entropy",
     "disable",
     "embedding_backward",
     "enable",
+    "explain",
     "gather_scatter",
     "index_select",
     "index_select_backward",

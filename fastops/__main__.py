@@ -1,6 +1,6 @@
 import argparse
 
-from . import _demo
+from . import _demo, _info
 from ._bench import cli
 
 
@@ -10,9 +10,12 @@ def main() -> None:
     )
     commands = parser.add_subparsers(dest="command")
     cli.add_arguments(commands.add_parser("bench", help="time the operators against stock torch"))
+    commands.add_parser("info", help="print what a bug report needs")
     options = parser.parse_args()
     if options.command == "bench":
         cli.run(options)
+    elif options.command == "info":
+        _info.run()
     else:
         _demo.run()
 

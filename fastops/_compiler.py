@@ -17,12 +17,13 @@ from typing import Any
 
 import torch
 
-from inductor_patterns import warn_once
+from inductor_patterns import decisions, warn_once
 
 from . import _switches
 
 _COMPILE_FX = "torch._inductor.compile_fx"
 _MOVED = "torch's internals have moved, so torch.compile runs without the rules"
+_NO_AUTOGRAD_CACHE = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
 
 
 def _with_rules(compile_main: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,6 +32,7 @@ def _with_rules(compile_main: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compile_main)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
+            from torch._functorch import config as autograd_config
             from torch._inductor import config
             from torch._inductor.virtualized import V
 
@@ -42,10 +44,12 @@ def _with_rules(compile_main: Callable[..., Any]) -> Callable[..., Any]:
             passes = {} if V.aot_compilation else chained_passes(_switches.settings(), inputs)
             # The backward is compiled later, outside this call, and needs the same cache key.
             call.arguments["inner_compile"] = config.patch(passes)(call.arguments["inner_compile"])
+            # A hit in AOTAutograd's cache runs no rule. Inductor's, which follows them, still hits.
+            uncached = autograd_config.patch(_NO_AUTOGRAD_CACHE if decisions.are_wanted() else {})
         except Exception as error:
             warn_once(_MOVED, error)
         else:
-            with config.patch(passes):
+            with config.patch(passes), uncached:
                 return compile_main(*call.args, **call.kwargs)
         return compile_main(*args, **kwargs)
 

@@ -36,11 +36,7 @@ def run() -> None:
     log = logging.getLogger("fastops")
     log.setLevel(logging.INFO)
     log.addHandler(logging.StreamHandler(sys.stdout))
-    # On a cache hit no rule would run, and so none would report.
-    stock, ours = (
-        compile_arm(lambda tokens: model(tokens), with_rules, fx_graph_cache=False)
-        for with_rules in (False, True)
-    )
+    stock, ours = (compile_arm(lambda tokens: model(tokens), rules) for rules in (False, True))
     print("\nRules:")
     results = {"stock": stock(tokens), "fastops": ours(tokens)}
     kernels = kernels_run(ours, tokens)

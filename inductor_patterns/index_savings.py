@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from . import profit
+from . import profit, reasons
 from .nodes import HALVES, hint, hinted_shape, value
+from .reasons import Reason
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,14 @@ def _cpu_gain(terms: int, rows: int, outer: int, inner: int, job: Job) -> float:
     return terms * outer * inner * per_element + page_faults - grouping
 
 
-def objection(job: Job) -> str | None:
+def objection(job: Job) -> Reason | None:
     """Why the graph would not gain, if it would not."""
     result = value(job.result)
     if result.dtype in HALVES or torch.are_deterministic_algorithms_enabled():
         return None
     sizes, terms = hinted_shape(result), hint(value(job.index).numel())
     if sizes is None or (terms is None and not (job.gathers or job.is_grouped)):
-        return "its size depends on the data"
+        return reasons.SIZED_BY_DATA
     rows, outer, inner = (
         sizes[job.dim],
         math.prod(sizes[: job.dim]),
@@ -61,9 +62,9 @@ def objection(job: Job) -> str | None:
     gain = (_gpu_gain if result.is_cuda else _cpu_gain)(terms, rows, outer, inner, job)
     pass_over = outer * inner * result.element_size() / machine.bytes_per_us
     if (gain := gain + rows * pass_over * job.is_narrowed) < machine.least_gain_us:
-        return "stock's atomics are as fast"
+        return reasons.ATOMICS_AS_FAST
     if (gain := gain - 3 * rows * pass_over * job.has_base) < machine.least_gain_us:
-        return "stock adds to the few rows in place"
+        return reasons.ADDS_IN_PLACE
     if job.is_unfused and gain - 2 * terms * pass_over < machine.least_gain_us:
-        return "Inductor fuses it with what computes its input"
+        return reasons.FUSED_WITH_INPUT
     return None

@@ -11,7 +11,9 @@ from torch.fx import Node
 from torch.fx.node import Target
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .rule import Invalid, Proposal, Rewrite, Stage
+from . import reasons
+from .reasons import Invalid
+from .rule import Proposal, Rewrite, Stage
 from .user_graph import example, name
 
 aten = torch.ops.aten
@@ -66,16 +68,16 @@ def _propose(match: Match) -> Proposal | None:
 
     # A view would see the result of an in-place logarithm.
     if not _is_only_read(softmax, until=log, through_views=not in_place):
-        raise Invalid("the probabilities may be edited before their logarithm is taken")
+        raise Invalid(reasons.EDITED)
     if any(getattr(user.target, "__name__", None) == "register_hook" for user in softmax.users):
-        raise Invalid("a hook waits for the gradient of the probabilities")
+        raise Invalid(reasons.HOOKED)
     probabilities, logarithms = example(softmax), example(log)
     if probabilities is None or logarithms is None:
-        raise Invalid("the graph does not record its tensors' dtypes")
+        raise Invalid(reasons.UNTYPED)
     if is_traceable_wrapper_subclass(probabilities):
-        raise Invalid(f"{type(probabilities).__name__} may have no log_softmax")
+        raise Invalid(reasons.NOT_PLAIN)
     if any(getattr(probabilities, a) != getattr(logarithms, a) for a in ("dtype", "requires_grad")):
-        raise Invalid("autocast or grad mode changes between softmax and log")
+        raise Invalid(reasons.MODE_CHANGES)
 
     def apply() -> None:
         graph = log.graph

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, CallMethodVarArgs, Match
 from torch.fx import Node
 
-from . import loss_backward, loss_savings
+from . import loss_backward, loss_savings, reasons
 from .loss_forms import (
     Factors,
     Linear,
@@ -23,7 +23,8 @@ from .loss_forms import (
     trace_back,
 )
 from .nodes import HALVES, hint
-from .rule import Invalid, Proposal, Rewrite, Stage
+from .reasons import Invalid
+from .rule import Proposal, Rewrite, Stage
 from .user_graph import as_read_by, caller_before, check_no_tangents, check_plain, example, name
 
 aten = torch.ops.aten
@@ -159,10 +160,10 @@ def _propose_linear(match: Match) -> Proposal | None:
         return None
     check_plain(*(example(node) for node in (linear.x, linear.matrix, linear.bias) if node))
     if not is_replaceable(path[-1].node, loss):
-        raise Invalid("the logits are also returned or used: compile the loss alone")
+        raise Invalid(reasons.LOGITS_NEEDED)
     # Under `dynamic=True` a model's cap is a symbol too, though it never varies.
     if symbols(path[-1].scale) != symbols(path[-1].cap):
-        raise Invalid("each new value of the scale would cause a recompile")
+        raise Invalid(reasons.VARYING_SCALE)
     return Proposal(
         logits,
         partial(_fuse_linear, loss, path, linear),

@@ -4,9 +4,10 @@ import math
 
 from torch.fx import Node
 
-from . import profit
+from . import profit, reasons
 from .loss_forms import Linear, Logits, Loss, read_linear
 from .nodes import HALVES, hint, hinted_shape
+from .reasons import Reason
 from .user_graph import example, name, readers
 
 # By device, the bytes of logits up to which chunks save little, and cost the host more.
@@ -37,38 +38,38 @@ def _passes_saved(loss: Loss, logits: Logits, sizes: list[int]) -> float:
     return 0.0
 
 
-def to_loss(loss: Loss, logits: Logits) -> str | None:
+def to_loss(loss: Loss, logits: Logits) -> Reason | None:
     x = example(logits.node)
     if (sizes := hinted_shape(x)) is None:
-        return "its size depends on the data"
+        return reasons.SIZED_BY_DATA
     if not (passes := _passes_saved(loss, logits, sizes)):
-        return "Inductor's own kernel is as fast"
+        return reasons.AS_FAST
     trains, is_product = example(loss.node).requires_grad, read_linear(logits) is not None
     if not (logits.node.op == "placeholder" or _is_returned(logits.node)):
         if is_product and profit.is_ragged(x) and trains and not loss.is_gather:
-            return "Inductor pads the logits for their matmuls, and overwrites them"
+            return reasons.PADDED_LOGITS
         if not is_product and (passes := passes - 1.5) <= 0:
-            return "Inductor fuses it with what computes its input"
+            return reasons.FUSED_WITH_INPUT
     kept = math.prod(hinted_shape(example(loss.input.node)) or sizes)
     passes -= 2 * (math.prod(sizes) / kept - 1) * trains  # the gradient of what is cut off
     machine = profit.MACHINES[x.device.type]
     if passes * kept * x.itemsize / machine.bytes_per_us < _CALLS * machine.least_gain_us:
-        return "too small to repay a separate call"
+        return reasons.TOO_SMALL
     return None
 
 
-def to_linear(loss: Loss, logits: Logits, linear: Linear) -> str | None:
+def to_linear(loss: Loss, logits: Logits, linear: Linear) -> Reason | None:
     result, sizes = example(logits.node), hinted_shape(example(loss.input.node))
     width = hint(example(linear.x).size(-1))
     if sizes is None or width is None:
-        return "its size depends on the data"
+        return reasons.SIZED_BY_DATA
     classes = sizes[loss.input.dim]
     rows, trains = math.prod(sizes) // classes, example(loss.node).requires_grad
     if rows * classes * result.itemsize <= _FEW_LOGITS[result.device.type] or classes < 2 * width:
-        return "its logits take little memory"
+        return reasons.FEW_LOGITS
     if trains and loss.reduction == "none":
-        return "a gradient for each row costs a fourth matmul: call fastops.linear_cross_entropy"
+        return reasons.FOURTH_MATMUL
     heads = sum(name(user) == name(logits.node) for user in readers(linear.matrix))
     if trains and heads > 1 and rows < width:
-        return "each use of the layer would hold a gradient that is larger than its logits"
+        return reasons.MANY_HEADS
     return None

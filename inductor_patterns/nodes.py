@@ -10,7 +10,8 @@ from torch._guards import detect_fake_mode
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from .rule import Invalid
+from . import reasons
+from .reasons import Invalid
 
 CAST = torch.ops.prims.convert_element_type.default
 HALVES = (torch.float16, torch.bfloat16)
@@ -89,7 +90,7 @@ def check_sealed(matched: Iterable[Node], result: Node, also_replaced: Iterable[
     inside = {*matched, result, *also_replaced}
     for node in inside - {result, *also_replaced}:
         if not inside.issuperset(node.users):
-            raise Invalid(f"its intermediate result {node.name} is used elsewhere")
+            raise Invalid(reasons.PART_NEEDED)
 
 
 def erase_if_dead(node: Node) -> None:

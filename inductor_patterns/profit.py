@@ -13,7 +13,9 @@ from torch._inductor.lowering import fallbacks
 from torch._ops import OpOverload
 from torch.fx import Node
 
+from . import reasons
 from .nodes import CAST, HALVES, hint, hinted_shape, value
+from .reasons import Reason
 
 aten = torch.ops.aten
 
@@ -143,7 +145,7 @@ def objection(
     result: Node,
     saving: Saving,
     read_only: Sequence[Node] = (),
-) -> str | None:
+) -> Reason | None:
     """Why the graph would not gain, if it would not.
 
     `read_only` holds the nodes of an op that does little but read its input. Inductor can do that
@@ -151,7 +153,7 @@ def objection(
     """
     x = value(inputs[0])
     if (sizes := hinted_shape(x)) is None:
-        return "its size depends on the data"
+        return reasons.SIZED_BY_DATA
     n = math.prod(sizes[dim] for dim in dims)
     inner = math.prod(sizes[dims[-1] + 1 :])
     outer = math.prod(sizes) // max(n * inner, 1)
@@ -163,22 +165,22 @@ def objection(
     floors = saving(Shape(outer, n, inner, stride, x.dtype, x.device.type, spare))
     saved = floors * sum(map(_bytes, (*inputs, result)))
     if not floors:
-        return "Inductor's own kernel is as fast"
+        return reasons.AS_FAST
     if saved < least_gain:
-        return "too small to repay a separate call"
+        return reasons.TOO_SMALL
     if not _is_stored(result) and 8 * _bytes(result) > _bytes(inputs[0]):
-        return "Inductor fuses it into what follows, and need not store it"
+        return reasons.FUSED_WITH_USER
     if _needs_padded_rows(result):
-        return "the matmul that follows needs its rows padded"
+        return reasons.NEEDS_PADDING
     # What Inductor would have kept in registers must now be written, and read back.
     unfused = [node for node in inputs if not is_in_memory(node)]
     transposes = any(node.target is aten.clone.default for node in unfused)
     if transposes or saved - 2 * sum(map(_bytes, unfused)) < least_gain:
-        return "Inductor fuses it with what computes its input"
+        return reasons.FUSED_WITH_INPUT
     if (
         read_only
         and _has_neighbour(inputs[0], read_only)
         and saved - _bytes(inputs[0]) < least_gain
     ):
-        return "Inductor shares its pass over the input with another op"
+        return reasons.SHARES_ITS_PASS
     return None

@@ -2,7 +2,7 @@
 
 import enum
 import importlib
-import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,20 +15,17 @@ from torch._inductor.pattern_matcher import (
     PatternMatcherPass,
     register_graph_pattern,
 )
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
-from . import RULES, Settings, warn_once
-
-log = logging.getLogger("fastops")
+from . import RULES, Settings, decisions, warn_once
+from .nodes import hint
+from .reasons import Invalid, Reason
+from .user_graph import example
 
 
 class Stage(enum.Enum):
     PRE_GRAD = "as the user wrote it; a rewrite here changes the backward too"
     JOINT = "forward and backward in ATen ops, after attention fusion and before partitioning"
-
-
-class Invalid(Exception):
-    """The pattern matched, but the rewrite would change the program. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Proposal:
 
     operand: Tensor  # a fake tensor, for the log
     apply: Callable[[], object]
-    objection: str | None = None  # why the graph would not gain
+    objection: Reason | None = None  # why the graph would not gain
 
 
 @dataclass(frozen=True)
@@ -60,25 +57,44 @@ def joint_rewrite(
     return Rewrite(patterns.__name__, Stage.JOINT, [*patterns()], partial(propose, *bound))
 
 
-def _apply(graph: Graph, rewrite: Rewrite, forced: bool) -> None:
+def _largest_operand(match: Match) -> Tensor | None:
+    operands = (example(source) for node in match.nodes for source in node.all_input_nodes)
+    return max(
+        (operand for operand in operands if isinstance(operand, Tensor)),
+        key=lambda operand: math.prod(hint(size) or 1 for size in operand.shape),
+        default=None,
+    )
+
+
+def _apply(graph: Graph, rule: str, rewrite: Rewrite, forced: bool) -> None:
+    declined: set[Node] = set()  # several patterns may match at one node
+
+    def report(root: Node, operand: Tensor | None, reason: Reason | None) -> None:
+        if reason is None or root not in declined:
+            tensor = (
+                ((), None) if operand is None else ((*map(hint, operand.shape),), operand.dtype)
+            )
+            place = decisions.locate(root.stack_trace)
+            outcome = reason is None, *(reason or ())
+            decisions.report(decisions.Decision(*place, rule, rewrite.title, *tensor, *outcome))
+        declined.add(root)
+
     def decide(match: Match, *args: object, **kwargs: object) -> None:
         # A pattern overlooks keyword arguments, such as the `alpha` of a subtraction.
         unknown = {name for node in match.nodes for name in node.kwargs} - {*rewrite.keywords}
         if rewrite.stage is Stage.JOINT and unknown:
             return
+        root = match.output_node()
         try:
             proposal = rewrite.propose(match)
-        except Invalid as reason:
-            log.info("%s declined: %s", rewrite.title, reason)
-            return
+        except Invalid as invalid:
+            return report(root, _largest_operand(match), invalid.reason)
         if proposal is None:
             return
-        operand = f"{proposal.operand.dtype}{list(proposal.operand.shape)}".removeprefix("torch.")
         if proposal.objection and not forced:
-            log.info("%s declined on %s: %s", rewrite.title, operand, proposal.objection)
-            return
+            return report(root, proposal.operand, proposal.objection)
         proposal.apply()
-        log.info("%s fired on %s", rewrite.title, operand)
+        report(root, proposal.operand, None)
 
     matcher = PatternMatcherPass(f"fastops_{rewrite.title}")
     for pattern in rewrite.patterns:
@@ -91,7 +107,7 @@ def apply_rules(graph: Graph, stage: Stage, settings: Settings) -> None:
         try:
             for rewrite in importlib.import_module(f"{__package__}.{RULES[name]}").REWRITES[name]:
                 if rewrite.stage is stage:
-                    _apply(graph, rewrite, name in settings.forced)
+                    _apply(graph, name, rewrite, name in settings.forced)
         except Exception as error:
             # A rewrite redirects its users last of all, so the graph is still right.
             warn_once(f"the rule {name} failed, so its matches compile as stock", error)

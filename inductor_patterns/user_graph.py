@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from . import reasons
 from .nodes import insert_before
-from .rule import Invalid
+from .reasons import Invalid
 
 _MODULES = ("torch", "torch._C._nn", "torch._C._special", "torch.nn.functional", "_operator")
 
@@ -62,16 +63,16 @@ def grad_mode_changes(first: Node, last: Node) -> bool:
 
 def check_no_tangents(graph: Graph) -> None:
     if "_make_dual" in _calls(graph.nodes):
-        raise Invalid("the graph uses forward-mode AD")
+        raise Invalid(reasons.FORWARD_MODE)
 
 
 def check_plain(*tensors: Tensor) -> None:
     """Raises unless our private ops can take them."""
     for tensor in tensors:
         if is_traceable_wrapper_subclass(tensor) or tensor.layout is not torch.strided:
-            raise Invalid(f"our kernels do not take a {type(tensor).__name__} in {tensor.layout}")
+            raise Invalid(reasons.NOT_PLAIN)
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            raise Invalid("it is inside a transform of torch.func")
+            raise Invalid(reasons.TRANSFORMED)
 
 
 def caller_before(place: Node) -> Callable[..., Node]:

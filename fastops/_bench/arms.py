@@ -11,14 +11,12 @@ from torch.profiler import ProfilerActivity, profile
 from .. import _switches
 
 
-def compile_arm(
-    function: Callable[..., Any], with_rules: bool, **options: Any
-) -> Callable[..., Any]:
+def compile_arm(function: Callable[..., Any], with_rules: bool) -> Callable[..., Any]:
     """`torch.compile`, under the current switches or with every rule off."""
     # Dynamo keeps compiled code on the code object, and would hand it to the other arm.
     code = function.__code__.replace()
     own = types.FunctionType(code, function.__globals__, closure=function.__closure__)
-    compiled = torch.compile(own, dynamic=False, fullgraph=True, options=options)
+    compiled = torch.compile(own, dynamic=False, fullgraph=True)
     has_compiled = with_rules
 
     def arm(*args: Any) -> Any:
@@ -32,10 +30,15 @@ def compile_arm(
     return arm
 
 
-def kernels_run(function: Callable[..., Any], *args: Any) -> list[str]:
-    """The fastops kernels that a call runs. Call `function` once before, to compile it."""
+def record(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """The profiler's record of a call. Call `function` once before, to compile it."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
-    with profile(activities=[ProfilerActivity.CPU], acc_events=True) as recording:
+    with profile(activities=[ProfilerActivity.CPU], acc_events=True, **options) as recording:
         function(*args)
-    names = {event.name for event in recording.events()}
+    return recording
+
+
+def kernels_run(function: Callable[..., Any], *args: Any) -> list[str]:
+    """The fastops kernels that a call runs."""
+    names = {event.name for event in record(function, *args).events()}
     return sorted(name for name in names if name.startswith("fastops::_"))

@@ -124,7 +124,7 @@ _bias_add = _BiasAdd()
 
 def bias_add(input: Tensor, bias: Tensor, dim: int = -1) -> Tensor:
     """`input + bias`, with the vector `bias` along axis `dim`."""
-    return _bias_add.op(input, bias, dim)
+    return _bias_add.dispatch(input, bias, dim)
 
 
 def bias_grad(grad: Tensor, dim: int = -1) -> Tensor:

@@ -202,10 +202,10 @@ def cross_entropy(
 ) -> Tensor:
     """`F.cross_entropy`, which stores no log-probabilities and reads no ignored row."""
     smoothing = check_number("cross_entropy", "label_smoothing", label_smoothing)
-    return _cross_entropy.op(input, target, weight, ignore_index, reduction, smoothing)
+    return _cross_entropy.dispatch(input, target, weight, ignore_index, reduction, smoothing)
 
 
 def token_log_probs(logits: Tensor, index: Tensor, temperature: float = 1.0) -> Tensor:
     """`log_softmax(logits / temperature, -1)` gathered at `index`, in the shape of `index`."""
     temperature = check_number("token_log_probs", "temperature", temperature)
-    return _token_log_probs.op(logits, index, temperature)
+    return _token_log_probs.dispatch(logits, index, temperature)

@@ -169,4 +169,4 @@ def gather_scatter(
     x: Tensor, src: Tensor, dst: Tensor, num_rows: int, weight: Tensor | None = None
 ) -> Tensor:
     """`out[dst[e]] += weight[e] * x[src[e]]` for each edge e, starting from `num_rows` of zeros."""
-    return _gather_scatter.op(x, src, dst, num_rows, weight)
+    return _gather_scatter.dispatch(x, src, dst, num_rows, weight)

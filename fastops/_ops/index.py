@@ -194,12 +194,12 @@ _embedding_backward = _EmbeddingBackward()
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """`torch.index_select`, with `index_select_backward` for its gradient."""
-    return _index_select.op(input, dim, index)
+    return _index_select.dispatch(input, dim, index)
 
 
 def index_select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: Tensor) -> Tensor:
     """`torch.zeros(sizes).index_add(dim, index, grad)`, in a fixed order and rounded once."""
-    call = _index_select_backward if type(index) is Tensor else _index_select_backward.op
+    call = _index_select_backward if type(index) is Tensor else _index_select_backward.dispatch
     return call(grad, sizes, dim, index)
 
 
@@ -211,4 +211,4 @@ def embedding_backward(
     scale_grad_by_freq: bool = False,
 ) -> Tensor:
     """The gradient of an embedding's weight. A `padding_idx` of -1 means none."""
-    return _embedding_backward.op(grad, indices, num_weights, padding_idx, scale_grad_by_freq)
+    return _embedding_backward.dispatch(grad, indices, num_weights, padding_idx, scale_grad_by_freq)

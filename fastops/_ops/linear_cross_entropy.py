@@ -194,6 +194,6 @@ def linear_cross_entropy(
     name = "linear_cross_entropy"
     smoothing = check_number(name, "label_smoothing", label_smoothing)
     cap = None if softcap is None else check_number(name, "softcap", softcap)
-    return _linear_cross_entropy.op(
+    return _linear_cross_entropy.dispatch(
         input, linear_weight, target, linear_bias, weight, ignore_index, reduction, smoothing, cap
     )

@@ -177,10 +177,19 @@ class Operator:
         )
 
     def __call__(self, x: Tensor, *options: Any) -> Tensor:
-        """`self.op`, if x alone can need dispatch, which would be half of a small call."""
+        """`dispatch`, if x alone can need it: it would be half of a small call."""
         if not torch.compiler.is_compiling() and _needs_no_dispatch(x):
             return self._on_backend(x, *options)
-        return self.op(x, *options)
+        return self.dispatch(x, *options)
+
+    def dispatch(self, *args: Any) -> Tensor:
+        """What a public function calls."""
+        # By name, since importing the class takes a second.
+        if "DTensor" in [type(arg).__name__ for arg in args]:
+            from . import sharding
+
+            return sharding.run(self.name, self.op, args)
+        return self.op(*args)
 
     def _on_backend(self, *args: Any) -> Tensor:
         return (self.run if self.has_kernel(*args) else self.reference)(*self.check(*args))

@@ -26,7 +26,6 @@ def graph(nodes, edges, device):
 @pytest.mark.parametrize(
     ("name", "options"), [("GraphSAGE", {}), ("GCN", {}), ("GAT", {"heads": 2})], ids=str
 )
-@torch._inductor.config.patch(fx_graph_cache=False)  # a hit would log nothing
 def test_layers_fuse_while_the_edge_count_changes(caplog, device, name, options, whole):
     if whole and name == "GraphSAGE":
         pytest.skip("has no graph break")

@@ -1,0 +1,59 @@
+"""Why a rule may decline, and what the user can do about it."""
+
+from typing import NamedTuple
+
+
+class Reason(NamedTuple):
+    why: str
+    advice: str = "nothing to do"
+
+
+class Invalid(Exception):
+    """The pattern matched, but the rewrite would change the program."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason.why)
+        self.reason = reason
+
+
+# The graph would not gain.
+AS_FAST = Reason("Inductor's own kernel is as fast")
+TOO_SMALL = Reason("too small to repay a separate call", "compile it first at its usual size")
+SIZED_BY_DATA = Reason("its size depends on the data", "call the fastops op if it is large")
+FUSED_WITH_INPUT = Reason("Inductor fuses it with what computes its input")
+FUSED_WITH_USER = Reason("Inductor fuses it into what follows, and need not store it")
+SHARES_ITS_PASS = Reason("Inductor shares its pass over the input with another op")
+NEEDS_PADDING = Reason(
+    "the matmul that follows needs its rows padded", "make the rows a multiple of 16 bytes"
+)
+ATOMICS_AS_FAST = Reason(
+    "stock's atomics are as fast", "call the fastops op if one index is very frequent"
+)
+ADDS_IN_PLACE = Reason("stock adds to the few rows in place")
+PADDED_LOGITS = Reason("Inductor pads the logits for their matmuls, and overwrites them")
+FEW_LOGITS = Reason("its logits take little memory")
+FOURTH_MATMUL = Reason(
+    "a gradient for each row costs a fourth matmul",
+    "call fastops.linear_cross_entropy to trade that time for memory",
+)
+MANY_HEADS = Reason(
+    "each use of the layer would hold a gradient that is larger than its logits",
+    "join the batches, and call the layer once",
+)
+
+# The rewrite would change the program.
+LOGITS_NEEDED = Reason("the logits are also returned or used", "compile the loss alone")
+VARYING_SCALE = Reason(
+    "each new value of the scale would cause a recompile", "scale the layer's input instead"
+)
+PART_NEEDED = Reason("its intermediate result is used elsewhere", "call the fastops op")
+FORWARD_MODE = Reason("the graph uses forward-mode AD")
+TRANSFORMED = Reason("it is inside a transform of torch.func")
+NOT_PLAIN = Reason("it is a tensor subclass, or not dense", "give it plain, dense tensors")
+EDITED = Reason(
+    "the probabilities may be edited before their logarithm is taken",
+    "take the logarithm first, or write log_softmax",
+)
+HOOKED = Reason("a hook waits for the gradient of the probabilities", "remove the hook")
+UNTYPED = Reason("the graph does not record its tensors' dtypes", "write log_softmax")
+MODE_CHANGES = Reason("autocast or grad mode changes between softmax and log", "write log_softmax")

@@ -1,0 +1,73 @@
+"""Threads, forks, a full memory, and the modes of torch.compile."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fastops
+from fastops._bench.arms import kernels_run
+
+from ..contract.ops import OPS, every_op, map_inputs, tensors
+from ..helpers import assert_same
+from ..rules.graphs import evaluate
+
+
+def _with_gradients(op, args):
+    options = args[len(tensors(args)) :]
+    return evaluate(lambda *inputs: op(*inputs, *options), *tensors(args))
+
+
+def test_several_threads(device):
+    calls = [
+        (op, op.sample(shape, 1, device=device, requires_grad=True))
+        for op in OPS
+        for shape in [(2, 50001), (301, 130)]
+    ]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda call: _with_gradients(*call), calls * 4))
+    torch.testing.assert_close(results, [_with_gradients(*call) for call in calls] * 4)
+
+
+def test_a_forked_worker_of_a_data_loader():
+    calls = [(op, op.sample((300, 500), 1)) for op in OPS]
+    expected = [op(*args) for op, args in calls]  # which starts the threads that a fork loses
+    loader = torch.utils.data.DataLoader(
+        calls,
+        batch_size=None,
+        collate_fn=lambda call: call[0](*call[1]),
+        num_workers=1,
+        multiprocessing_context="fork",
+        timeout=60,
+    )
+    assert_same(list(loader), expected)
+
+
+@every_op
+def test_a_full_memory_raises_and_the_next_call_works(op, device):
+    args = op.sample((1, 4), 1, device=device)
+    if op.name == "bias_grad":
+        args = args[0], 0
+    beyond_any_memory = map_inputs(lambda t: t.expand(2**46, 4), args)
+    with pytest.raises((RuntimeError, MemoryError), match=r"memory|alloc"):
+        op(*beyond_any_memory)
+    op.check(op.sample((3, 40), 1, device=device), 1)
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_modes_of_compile(device, mode):
+    def loss(table, matrix, tokens):
+        hidden = F.normalize(F.embedding(tokens, table)).softmax(1).log()
+        return F.cross_entropy(F.linear(hidden, matrix), tokens.flip(0))
+
+    fastops.enable(force=True)
+    compiled = torch.compile(loss, mode=mode, fullgraph=True)
+    parameters = [torch.randn(50, 16, device=device, requires_grad=True) for _ in range(2)]
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    for step in range(4):  # CUDA graphs warm up, record, and then replay
+        inputs = *parameters, torch.randint(50, (40,), device=device)
+        if step == 0:
+            assert "fastops::_score_linear" in kernels_run(evaluate, compiled, *inputs)
+        torch.testing.assert_close(evaluate(compiled, *inputs), evaluate(loss, *inputs))
+    assert device == "cpu" or torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
