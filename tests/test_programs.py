@@ -59,12 +59,23 @@ def test_demonstration():
     assert len(re.findall(r"torch.compile, \w+ +[\d.]+ ms", output)) == 2
 
 
-def test_benchmark_table_and_json(device, tmp_path):
-    path = tmp_path / "results.json"
+def test_benchmark_table_json_and_chart(device, tmp_path):
+    path, chart = tmp_path / "results.json", tmp_path / "chart.svg"
     name = "log_softmax 16x1000 f32 d-1"
     result = run_python(
-        "-m", "fastops", "bench", "--device", device, "--match", name, "--json", path
+        "-m",
+        "fastops",
+        "bench",
+        "--device",
+        device,
+        "--match",
+        name,
+        "--json",
+        path,
+        "--chart",
+        chart,
     )
+    assert ">log_softmax</text>" in chart.read_text()
     assert f"[1/1] {name}" in result.stderr
     assert f"| {name} |" in result.stdout
     record = json.loads(path.read_text())

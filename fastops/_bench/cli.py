@@ -38,14 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write the results to FILE too; without FILE, print them in place of the table",
     )
+    parser.add_argument("--chart", metavar="FILE", help="draw the core cases; needs matplotlib")
 
 
 def run(options: argparse.Namespace) -> None:
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("fastops bench: --device cuda, but torch finds no GPU")
-    if options.json and not Path(options.json).parent.is_dir():
-        sys.exit(f"fastops bench: --json {options.json}: no such folder")
+    for path in filter(None, (options.json, options.chart)):
+        if not Path(path).parent.is_dir():
+            sys.exit(f"fastops bench: {path}: no such folder")
     if options.models and not all(
         map(importlib.util.find_spec, ("torch_geometric", "transformers"))
     ):
@@ -61,6 +63,12 @@ def run(options: argparse.Namespace) -> None:
     if not cases:
         sys.exit(f"fastops bench: no case matches {options.match!r} on {device}")
 
+    if options.chart:
+        from . import chart  # now, so that a missing matplotlib does not cost the run
+
+        if not any(case.group == "core" for case in cases):
+            sys.exit("fastops bench: --chart draws core cases, and none is chosen")
+
     results = []
     for number, case in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
@@ -70,8 +78,10 @@ def run(options: argparse.Namespace) -> None:
     record = json.dumps({"format": _JSON_FORMAT, "machine": machine, "results": results}, indent=1)
     if options.json == "-":
         print(record)
-        return
-    print(", ".join(f"{key} {item}" for key, item in machine.items()), end="\n\n")
-    print(report.table(results))
-    if options.json:
-        Path(options.json).write_text(record + "\n")
+    else:
+        print(", ".join(f"{key} {item}" for key, item in machine.items()), end="\n\n")
+        print(report.table(results))
+        if options.json:
+            Path(options.json).write_text(record + "\n")
+    if options.chart:
+        chart.draw(results, str(machine["name"]), options.chart)

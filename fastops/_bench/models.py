@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import time
 from collections.abc import Callable, Generator, Mapping
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ class Model(NamedTuple):
     name: str
     build: Callable[[str], tuple[torch.nn.Module, Loss]]  # on the given device
     autocasts: bool
-    clock: str  # "wall", or "kernels" for the time that the GPU is busy
+    clock: str  # "wall", "kernels" for the time that the GPU is busy, or "compile"
     breaks_graph: bool = False
     group: str = "models"
 
@@ -74,9 +75,41 @@ def _language_model(name: str, device: str) -> tuple[torch.nn.Module, Loss]:
     return network, lambda: network(input_ids=tokens, labels=labels).loss
 
 
+def _bystander(name: str, device: str) -> tuple[torch.nn.Module, Loss]:
+    """A classifier in which the rules have little to do."""
+    import transformers as hf
+
+    batch, side = (128, 224) if device == "cuda" else (8, 96)
+    with torch.device(device):
+        if name == "MLP":
+            layers = [m for _ in range(4) for m in (torch.nn.Linear(1024, 1024), torch.nn.ReLU())]
+            mlp = torch.nn.Sequential(*layers, torch.nn.Linear(1024, 10))
+            x, classes = torch.randn(32 * batch, 1024), torch.randint(10, (32 * batch,))
+            return mlp, lambda: F.cross_entropy(mlp(x), classes)
+        if name == "ResNet":
+            sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
+            network = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000, **sizes))
+        else:
+            sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}
+            config = hf.ViTConfig(num_labels=1000, image_size=side, **sizes)
+            network = hf.ViTForImageClassification(config)
+        images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
+    return network, lambda: F.cross_entropy(network(images).logits, labels)
+
+
 def cases(device: str) -> list[Model]:
     gpu = device == "cuda"
-    found = []
+    found = [
+        Model(
+            f"{name} {'bf16' if gpu else 'f32'} {clock}",
+            functools.partial(_bystander, name),
+            gpu,
+            clock,
+            group="bystanders",
+        )
+        for name in ("ResNet", "ViT", "MLP")
+        for clock in ("compile", "wall")
+    ]
     # Wall times first: once the profiler has looked at the GPU, every launch costs more.
     for clock in ["wall", "kernels"] if gpu else ["wall"]:
         found += [
@@ -125,6 +158,15 @@ def _times(arms: Mapping[str, Step], clock: str, device: str) -> dict[str, float
     return {arm: _kernel_us(step) for arm, step in arms.items()}
 
 
+def _compile_us(first_step: Step) -> float:
+    from torch._inductor.utils import fresh_cache
+
+    with fresh_cache():
+        start = time.perf_counter()
+        first_step()
+        return (time.perf_counter() - start) * 1e6
+
+
 def _compiled(model: Model, loss: Loss) -> Generator[dict[str, Loss], None, None]:
     """Arms that can take turns. Past a graph break, they would share what Dynamo has compiled."""
     torch.compiler.reset()
@@ -157,15 +199,20 @@ def measure(model: Model, device: str) -> Result:
 
     us: dict[str, float] = {}
     peaks, errors, kernels = {}, {}, {}
+    if model.clock == "compile":  # or the first arm would pay for loading the compiler
+        _compile_us(functools.partial(step, compile_arm(loss, False)))
     with contextlib.closing(_compiled(model, loss)) as turns:
         for losses in turns:
             arms = {arm: functools.partial(step, compiled) for arm, compiled in losses.items()}
             for arm, run in arms.items():
+                if model.clock == "compile":
+                    us[arm] = _compile_us(run)
                 errors[arm] = error(run())
                 kernels[arm] = kernels_run(run)
                 if device == "cuda":
                     peaks[arm] = peak_bytes(run)
-            us |= _times(arms, model.clock, device)
+            if model.clock != "compile":
+                us |= _times(arms, model.clock, device)
     if kernels["compile"]:
         raise AssertionError(f"{model.name}: the stock arm ran {kernels['compile']}")
     # A ReLU that flips is worth more than any rounding.
