@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.18)
 project(fastops LANGUAGES CXX)
 
+set(SANITIZE "" CACHE STRING "Build only this instruction set, under AddressSanitizer and UBSan")
+
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
@@ -12,6 +14,9 @@ find_library(TORCH_CPU torch_cpu PATHS "${TORCH_DIR}/lib" NO_DEFAULT_PATH REQUIR
 # One whole library for each instruction set, of which Python loads one. Linked together, they
 # would share one copy of each inline function, perhaps the AVX-512 one.
 function(add_kernels isa)
+  if(SANITIZE AND NOT SANITIZE STREQUAL isa)
+    return()
+  endif()
   add_library(${isa} MODULE norm.cpp normalize.cpp softmax.cpp loss.cpp bias.cpp
                             segment_sum.cpp grouping.cpp edge_dot.cpp broadcast.cpp
                             operands.cpp)
@@ -23,6 +28,11 @@ function(add_kernels isa)
   target_compile_options(${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fschedule-insns -fsched-pressure>)
   target_include_directories(${isa} SYSTEM PRIVATE "${TORCH_DIR}/include")
   target_link_libraries(${isa} PRIVATE "${TORCH_CPU}")
+  if(SANITIZE)
+    set(checks -fsanitize=address,undefined -fno-sanitize-recover=all)
+    target_compile_options(${isa} PRIVATE -O1 -g1 ${checks})
+    target_link_options(${isa} PRIVATE ${checks})
+  endif()
   # Outside the package, so that a checkout that shadows the package still finds them.
   install(TARGETS ${isa} DESTINATION _fastops_cpu)
 endfunction()

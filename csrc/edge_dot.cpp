@@ -35,8 +35,8 @@ Tensor edge_dot(Tensor a, Tensor a_index, Tensor b, Tensor b_index) {
   const Indices a_rows(a_index, a.size(0), false), b_rows(b_index, b.size(0), false);
   a_rows.check();
   b_rows.check();
-  a = torch::stable::contiguous(a);
-  b = torch::stable::contiguous(b);
+  a = as_contiguous(a);
+  b = as_contiguous(b);
   const int64_t edges = a_rows.size(), heads = a.size(1), width = a.size(2), row = heads * width;
   Tensor out = allocate({edges, heads}, a.scalar_type());
 

@@ -10,7 +10,6 @@
 namespace fastops {
 namespace {
 
-using torch::stable::contiguous;
 using Weight = std::optional<Tensor>;
 
 ScalarType math_dtype(const Tensor& x) {
@@ -25,7 +24,7 @@ void prepare(const Tensor& x, int64_t dim, Tensor& target, Weight& weight) {
                       (!weight || weight->numel() == classes),
                   "fastops: the targets or the class weights do not match the logits");
   STD_TORCH_CHECK(classes <= std::numeric_limits<int32_t>::max(), "fastops: over 2^31 classes");
-  target = contiguous(target);
+  target = as_contiguous(target);
   if (weight) {
     Tensor wide = allocate(weight->sizes(), math_dtype(x));
     weight = torch::stable::copy_(wide, *weight);
@@ -73,7 +72,7 @@ Tensor make_table(Tensor x, int64_t dim, Tensor target, Weight weight, const Los
     return torch::stable::zero_(table);
   }
   if (x.size(dim) == 1) {
-    x = contiguous(x);  // or `fold` might keep its copy where the totals go
+    x = as_contiguous(x);  // or `fold` might keep its copy where the totals go
   }
   Operands operands{x, x, allocate_reduced(x, dim, math_dtype(x))};
   const Layout layout = fold(operands, dim);
@@ -117,7 +116,7 @@ Tensor score_backward(Tensor x, int64_t dim, Tensor target, Weight weight, int64
   STD_TORCH_CHECK(table.numel() == 4 * target.numel() && table.scalar_type() == math_dtype(x),
                   "fastops: the table does not match the logits");
   return write_gradient<false>({x, x, allocate_like(x)}, dim, target, weight,
-                               {ignore_index, smoothing, scale, {}}, contiguous(table), upstream,
+                               {ignore_index, smoothing, scale, {}}, as_contiguous(table), upstream,
                                divisor ? read_number(*divisor) : 1);
 }
 

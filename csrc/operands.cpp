@@ -77,9 +77,7 @@ Layout fold(Operands& operands, int64_t dim) {
     STD_TORCH_CHECK(per_lane->numel() * x.size(dim) == x.numel() &&
                         (is_wide || per_lane->scalar_type() == x.scalar_type()),
                     "fastops: the values for the lanes do not match the input");
-    if (!per_lane->is_contiguous()) {
-      per_lane = torch::stable::contiguous(*per_lane);
-    }
+    per_lane = as_contiguous(*per_lane);
   }
   if (const auto layout = try_fold(operands, dim)) {
     return *layout;
@@ -111,10 +109,18 @@ Tensor allocate(IntHeaderOnlyArrayRef sizes, ScalarType dtype) {
   AtenTensorHandle handle = nullptr;
   const auto error = aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(),
                                               dtype_code, aoti_torch_device_type_cpu(), 0, &handle);
-  STD_TORCH_CHECK(error == AOTI_TORCH_SUCCESS, "fastops: not enough memory for the result");
+  STD_TORCH_CHECK(error == AOTI_TORCH_SUCCESS, "fastops: not enough memory");
   Tensor tensor(handle);
   prefer_huge_pages(tensor);
   return tensor;
+}
+
+Tensor as_contiguous(const Tensor& tensor) {
+  if (tensor.is_contiguous()) {
+    return tensor;
+  }
+  Tensor copy = allocate(tensor.sizes(), tensor.scalar_type());
+  return torch::stable::copy_(copy, tensor);
 }
 
 Tensor allocate_reduced(const Tensor& x, int64_t dim, ScalarType dtype) {

@@ -46,6 +46,9 @@ Layout fold(Operands& operands, int64_t dim);
 // An uninitialised contiguous tensor.
 Tensor allocate(IntHeaderOnlyArrayRef sizes, ScalarType dtype);
 
+// Unlike `torch::stable::contiguous`, it says so when the memory is full.
+Tensor as_contiguous(const Tensor& tensor);
+
 inline Tensor allocate_like(const Tensor& x) {
   return allocate(x.sizes(), x.scalar_type());
 }

@@ -280,10 +280,10 @@ Tensor segment_sum(Tensor x, int64_t dim, Tensor starts, Tensor order, ScalarTyp
   if (base) {
     STD_TORCH_CHECK(base->sizes().equals(out.sizes()) && base->scalar_type() == dtype,
                     "fastops: the base does not match the result");
-    base = torch::stable::contiguous(*base);
+    base = as_contiguous(*base);
   }
   if (!try_slice(x, dim)) {
-    x = torch::stable::contiguous(x);
+    x = as_contiguous(x);
   }
   const Slices slices = try_slice(x, dim).value();
   const int64_t heads = weight ? weight->size(1) : 1;

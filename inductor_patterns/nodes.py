@@ -160,7 +160,7 @@ def _steps(node: Node) -> list[int | None]:
 def insert_before(
     place: Node, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Node:
-    """The new node has the tags of `place`: its source, its pass, and whether it is checkpointed."""
+    """The new node has the tags of `place`: its source, its pass, and any checkpointing."""
     with place.graph.inserting_before(place):
         node = place.graph.call_function(op, args, kwargs)
     of_value = ("example_value", "val", "tensor_meta", "eager_input_vals", "unbacked_bindings")

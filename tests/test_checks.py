@@ -47,7 +47,8 @@ def test_a_report_is_the_same_on_a_warm_cache_and_in_the_log(caplog):
     torch.compiler.reset()
     with caplog.at_level(logging.INFO, "fastops"):
         torch.compile(log_probs)(logits())
-    assert caplog.messages == [str(decision) for decision in report]
+    logged = [record.getMessage() for record in caplog.records if record.name == "fastops"]
+    assert logged == [str(decision) for decision in report]
 
 
 def test_a_declined_match_says_what_to_do():
@@ -116,7 +117,7 @@ def test_compiled_functions_stay_as_they_were():
         assert fastops.explain(function, torch.ones(5))[0].fired
 
     graphs = counters["stats"]["unique_graphs"]
-    assert compiled(x)[1] == -math.inf
+    assert compiled(x)[0] == -math.inf
     assert counters["stats"]["unique_graphs"] == graphs
     # It has its second compile left, and has seen no size vary.
     seen = []

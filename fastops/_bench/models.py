@@ -87,8 +87,8 @@ def _bystander(name: str, device: str) -> tuple[torch.nn.Module, Loss]:
             x, classes = torch.randn(32 * batch, 1024), torch.randint(10, (32 * batch,))
             return mlp, lambda: F.cross_entropy(mlp(x), classes)
         if name == "ResNet":
-            sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
-            network = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000, **sizes))
+            stages = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
+            network = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000, **stages))
         else:
             sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}
             config = hf.ViTConfig(num_labels=1000, image_size=side, **sizes)

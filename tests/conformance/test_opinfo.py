@@ -103,7 +103,8 @@ def test_samples(name, device, dtype):
         results = evaluate(_bound(OURS[name], sample), sample.input)
         expected = _bound(stock, sample)(sample.input)
         assert (results[0].dtype, results[0].shape) == (expected.dtype, expected.shape), sample
-        eps = max(torch.finfo(result.dtype).eps for result in results)
+        # In float64 the reference is torch's own result, whose error grows with its input's size.
+        eps = max(1e-13, *(torch.finfo(result.dtype).eps for result in results))
         for actual, exact in zip(results, _exact(stock, sample, results), strict=True):
             _assert_near(actual, exact, eps)
     assert kernels_run(lambda: [evaluate(_bound(OURS[name], s), s.input) for _, s in samples])

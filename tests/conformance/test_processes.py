@@ -46,12 +46,21 @@ def test_a_forked_worker_of_a_data_loader():
 
 @every_op
 def test_a_full_memory_raises_and_the_next_call_works(op, device):
-    args = op.sample((1, 4), 1, device=device)
-    if op.name == "bias_grad":
-        args = args[0], 0
-    beyond_any_memory = map_inputs(lambda t: t.expand(2**46, 4), args)
+    rows = 2**46  # more than any address space holds
+    x = torch.ones(4, device=device).expand(rows, 4)
+    one, many = (torch.zeros((), dtype=torch.long, device=device).expand(n) for n in (1, rows))
+    args = {
+        "bias_grad": (x, 0),
+        "index_select": (x, 1, one),
+        "index_select_backward": (x[:1], (rows, 4), 0, one),
+        "embedding_backward": (x[:1], one, rows),
+        "gather_scatter": (x[:1], one, one, rows),
+        "cross_entropy": (x, many),
+        "token_log_probs": (x, many),
+        "linear_cross_entropy": (x, x[:2], many),
+    }.get(op.name) or map_inputs(lambda t: x, op.sample((1, 4), 1, device=device))
     with pytest.raises((RuntimeError, MemoryError), match=r"memory|alloc"):
-        op(*beyond_any_memory)
+        op.raw(*args)
     op.check(op.sample((3, 40), 1, device=device), 1)
 
 
