@@ -97,3 +97,5 @@ def _fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
     fastops.enable()
+    if HAS_GPU:
+        torch.cuda.empty_cache()  # the workers of xdist share one GPU

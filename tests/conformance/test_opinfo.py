@@ -12,6 +12,9 @@ from fastops._bench.arms import kernels_run
 from ..helpers import DTYPES, dtype_id
 from ..rules.graphs import compile_and_run, evaluate
 
+# In float64 the reference is torch's own result, whose error grows with the input's magnitude.
+_FLOAT64_EPS = 1e-13
+
 
 @functools.cache
 def _opinfos(name):
@@ -58,7 +61,8 @@ every_name = pytest.mark.parametrize("name", OURS)
 def _samples(name, device, dtype):
     """Pairs of torch's function and a sample."""
     return [
-        (info.op, sample)
+        # Importing torch_geometric replaces the function by one that refuses 0-d tensors.
+        (torch.Tensor.index_select if name == "index_select" else info.op, sample)
         for info in _opinfos(name)
         for sample in info.sample_inputs(device, dtype, requires_grad=True)
         # These edit the weight, or make a sparse gradient: neither is our op's business.
@@ -103,8 +107,7 @@ def test_samples(name, device, dtype):
         results = evaluate(_bound(OURS[name], sample), sample.input)
         expected = _bound(stock, sample)(sample.input)
         assert (results[0].dtype, results[0].shape) == (expected.dtype, expected.shape), sample
-        # In float64 the reference is torch's own result, whose error grows with its input's size.
-        eps = max(1e-13, *(torch.finfo(result.dtype).eps for result in results))
+        eps = max(_FLOAT64_EPS, *(torch.finfo(result.dtype).eps for result in results))
         for actual, exact in zip(results, _exact(stock, sample, results), strict=True):
             _assert_near(actual, exact, eps)
     assert kernels_run(lambda: [evaluate(_bound(OURS[name], s), s.input) for _, s in samples])
@@ -123,8 +126,8 @@ def test_error_inputs(name):
 
 @every_name
 def test_samples_through_the_rules(name, device):
-    """All in one graph, since each compile takes seconds."""
-    samples = [pair for pair in _samples(name, device, torch.float32) if pair[1].input.numel() > 1]
+    """All in one graph, since each compile takes seconds. Some samples cancel in float32."""
+    samples = [pair for pair in _samples(name, device, torch.float64) if pair[1].input.numel() > 1]
     samples = [pair for pair in samples if pair[1].kwargs.get("ord") != 0]  # it has no gradient
     chosen = random.Random(0).sample(samples, min(len(samples), 6))
     functions = [_bound(stock, sample) for stock, sample in chosen]
@@ -137,4 +140,4 @@ def test_samples_through_the_rules(name, device):
     results, gradients = compiled.results[: len(chosen)], compiled.results[len(chosen) :]
     for (stock, sample), *pair in zip(chosen, results, gradients, strict=True):
         for actual, exact in zip(pair, _exact(stock, sample, pair), strict=True):
-            _assert_near(actual, exact, torch.finfo(torch.float32).eps)
+            _assert_near(actual, exact, _FLOAT64_EPS)

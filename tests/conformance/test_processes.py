@@ -59,9 +59,11 @@ def test_a_full_memory_raises_and_the_next_call_works(op, device):
         "token_log_probs": (x, many),
         "linear_cross_entropy": (x, x[:2], many),
     }.get(op.name) or map_inputs(lambda t: x, op.sample((1, 4), 1, device=device))
+    small = op.sample((3, 40), 1, device=device)
+    expected = op(*small)
     with pytest.raises((RuntimeError, MemoryError), match=r"memory|alloc"):
         op.raw(*args)
-    op.check(op.sample((3, 40), 1, device=device), 1)
+    assert_same(op(*small), expected)
 
 
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])

@@ -68,7 +68,7 @@ def test_every_option(backend, dtype, shape, reduction):
         *((5, n) for n in (4096, 4097, 16385, 24577, 40961, 81928)),
         *((2, n, 24) for n in (2, 32, 33, 65, 257, 1025)),
         (2, 3, 1031),
-        (9, 700, 3),
+        (36, 700, 3),
     ],
     ids=str,
 )
