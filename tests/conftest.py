@@ -37,25 +37,6 @@ class Backend:
             pytest.skip("Triton's interpreter does not round bfloat16 as a GPU does")
 
 
-def _patch_the_language_once_a_launch(monkeypatch):
-    """The interpreter does so at each call of a device function, which is most of its time."""
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched[function.__module__] = patch(function)
-        return patched[function.__module__]
-
-    def launch_afresh(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
-
-
 @pytest.fixture(params=["cpu", "cuda" if HAS_GPU else "interpreter"])
 def backend(request, monkeypatch):
     """Each implementation of the kernels. Without a GPU, Triton's take over the CPU tensors."""
@@ -63,22 +44,9 @@ def backend(request, monkeypatch):
         yield Backend(request.param, request.param, many=8 if request.param == "cpu" else 70)
         return
     pytest.importorskip("triton")
-    from fastops._cuda import grouping, launcher, segment_plan
+    from . import interpreter
 
-    _patch_the_language_once_a_launch(monkeypatch)
-    monkeypatch.setattr(launcher, "hardware", lambda device: launcher.Hardware(4, False))
-    # The interpreter's time goes by the number of programs, so these get larger tiles.
-    choose = segment_plan.choose
-
-    def choose_larger(work):
-        tile = choose(work)
-        more = 1 if tile.sparse else 8
-        return tile._replace(
-            rows=more * tile.rows, span=more * tile.span, columns=4 * tile.columns, pieces=4
-        )
-
-    monkeypatch.setattr(segment_plan, "choose", choose_larger)
-    monkeypatch.setattr(grouping, "_QUERIES", 512)
+    interpreter.set_up(monkeypatch)
     with torch.library._scoped_library("fastops", "IMPL") as library, warnings.catch_warnings():
         # Torch warns of the override, and NumPy of every NaN.
         warnings.simplefilter("ignore")

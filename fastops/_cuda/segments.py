@@ -205,7 +205,8 @@ def sum_segments(
     outer, within = _split(column, inner)
     x += outer * _aligned(x_strides[0], K) + within * x_strides[2]
     if head_width is not None:
-        weight += within // head_width * weight_strides[1]
+        # Weights are read for the columns beyond the last too.
+        weight += tl.minimum(within // head_width, (columns - 1) // head_width) * weight_strides[1]
     terms = (
         x, _aligned(x_strides[1], K), n, order, source, source_stride, weight, weight_strides[0],
         column < columns,
