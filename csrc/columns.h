@@ -36,7 +36,8 @@ class Columns {
     int64_t widest = kReadsOnce ? kMaxLanes : std::min(fitting / 32 * 32, kMaxLanes);
     const int64_t threads = torch::stable::get_num_threads();
     const int64_t pieces = ceil_div(layout_.inner, widest) * ceil_div(layout_.n, kStretch);
-    if (joined_ == 1 && layout_.outer * pieces < threads) {
+    // Narrow groups read memory more slowly, so they pay only if half the threads would idle.
+    if (joined_ == 1 && 2 * layout_.outer * pieces <= threads) {
       widest = std::clamp<int64_t>(ceil_div(layout_.outer * layout_.inner, threads), 64, widest);
     }
     // Groups of equal width, so that threads get equal shares.

@@ -5,6 +5,8 @@ Measured on an H100 and on x86 cores, on the benchmark's cases and on shapes aro
 
 import math
 
+import torch
+
 from .nodes import HALVES
 from .profit import FRESH_PAGES, Shape
 
@@ -12,6 +14,12 @@ from .profit import FRESH_PAGES, Shape
 def _has_thin_columns(shape: Shape) -> bool:
     """Inductor leaves most of each vector, or of each load, empty on these."""
     return 1 < shape.stride < 16 and shape.n >= 256
+
+
+def _transposes_quickly(shape: Shape) -> bool:
+    """Our kernel turns tiny rows into columns, at a cost that grows with their length."""
+    has_wide_shuffles = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_wide_shuffles or shape.n <= 3 or shape.dtype in HALVES
 
 
 def forward(p: float, shape: Shape) -> float:
@@ -24,7 +32,7 @@ def forward(p: float, shape: Shape) -> float:
         return 8.0
     if shape.stride == 1:
         if shape.n <= 8:
-            return 2.0
+            return 2.0 if _transposes_quickly(shape) else 0.0
         # Inductor adds one long row into a single vector.
         return 2.0 if is_quick and shape.n >= 65536 else 0.0
     # Inductor walks down each column, which is slow once those outgrow the cache.

@@ -11,6 +11,8 @@ from torch.linalg import vector_norm
 
 import fastops
 from fastops._bench.arms import kernels_run
+from inductor_patterns import norm_savings
+from inductor_patterns.profit import Shape
 
 from .graphs import check, compile_and_run, evaluate
 
@@ -160,6 +162,15 @@ def test_default_settings_on_the_cpu():
     inputs = [torch.randn(2, 500, 1000, requires_grad=True) for _ in range(3)]
     # The forward of the first and the backward of the second are where Inductor is slow.
     assert check(function, *inputs, force=False).kernels == ["_p_norm", "_p_norm_gradient"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "fired"), [("AVX512", [True, True]), ("AVX2", [True, False])]
+)
+def test_rows_of_eight_need_wide_shuffles(capability, fired, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    shapes = (Shape(500000, n, 1, 1, torch.float32, "cpu", False) for n in (2, 8))
+    assert [norm_savings.forward(2, shape) > 0 for shape in shapes] == fired
 
 
 def test_a_float16_norm_that_inductor_never_rounds_does_not_overflow(device):
