@@ -26,5 +26,6 @@ def test_examples_run(page, tmp_path, monkeypatch, caplog):
 
 
 def test_the_table_has_every_rule():
-    rows = re.findall(r"^\| `(\w+)` \|", (_ROOT / "docs" / "rules.md").read_text(), re.MULTILINE)
+    opening = (_ROOT / "docs" / "rules.md").read_text().partition("\n## ")[0]
+    rows = re.findall(r"^\| `(\w+)` \|", opening, re.MULTILINE)
     assert sorted(rows) == sorted(RULES)

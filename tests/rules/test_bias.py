@@ -63,7 +63,8 @@ def test_other_sums_are_left_alone():
         sums = x.sum(-1), x.sum(1), x.sum(), x.sum([]), x[None].sum((0, 1))
         return *sums, x.sum(0, dtype=torch.float64), y.long().sum(0).float()
 
-    assert not check(function, torch.randn(4, 6, 10), torch.randn(5, 3)).kernels
+    # Positive terms: in a total that cancels, Inductor's own sum is too far from eager's.
+    assert not check(function, torch.rand(4, 6, 10), torch.randn(5, 3)).kernels
 
 
 def test_the_bias_stays_in_the_matmul_under_autocast(device):
