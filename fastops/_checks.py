@@ -1,9 +1,8 @@
 """`explain` and `compare`: what the rules do to a user's own function, and what that is worth."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +12,7 @@ from inductor_patterns.decisions import Decision
 
 from . import _switches
 
-if TYPE_CHECKING:
-    from ._trial import Trial
+Values = Sequence[Tensor | None]
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
@@ -25,14 +23,22 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 class Report(list[Decision]):
     """A decision for each match, which prints as a table."""
 
-    def __init__(self, decisions: Sequence[Decision]) -> None:
+    def __init__(self, decisions: Sequence[Decision], graphs: int) -> None:
         super().__init__(decisions)
+        self._graphs = graphs
         self._off = [rule for rule in RULES if rule not in _switches.settings().enabled]
 
     def __repr__(self) -> str:
         heading = "source", "match", "outcome", "tensor", "reason"
-        text = _table([heading, *map(Decision._cells, self)]) if self else "No rule matched."
-        return f"{text}\nSwitched off: {', '.join(self._off)}" if self._off else text
+        lines = [_table([heading, *map(Decision._cells, self)]) if self else "No rule matched."]
+        if self._graphs != 1:
+            lines.append(
+                f"Graphs compiled: {self._graphs}. A rule sees one at a time; "
+                "TORCH_LOGS=graph_breaks shows the breaks."
+            )
+        if self._off:
+            lines.append(f"Switched off: {', '.join(self._off)}")
+        return "\n".join(lines)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -44,15 +50,17 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
     with Trial(fn, args, kwargs) as trial:
         trial.compile(with_rules=True)()
-    return Report(trial.decisions)
+        return Report(trial.decisions, trial.graphs)
 
 
 class Difference(NamedTuple):
     largest: float
-    scale: float  # the largest finite magnitude among stock's values
+    scale: float  # the largest finite magnitude among stock's floating-point values
+    noise: float  # the largest difference between two runs of stock
 
     def __str__(self) -> str:
-        return f"{self.largest:.1e}, among values up to {self.scale:.1e}"
+        noise = f"; two runs of stock differ by {self.noise:.1e}" if self.noise else ""
+        return f"{self.largest:.1e}, among values up to {self.scale:.1e}{noise}"
 
 
 class Cost(NamedTuple):
@@ -84,9 +92,9 @@ class Comparison(NamedTuple):
         )
 
 
-def _difference(stock: Sequence[Tensor | None], ours: Sequence[Tensor | None]) -> Difference:
-    largest = scale = 0.0
-    for a, b in zip(stock, ours, strict=True):
+def _largest_gap(first: Values, second: Values) -> float:
+    largest = 0.0 if len(first) == len(second) else math.inf
+    for a, b in zip(first, second, strict=False):
         if a is None or b is None or a.shape != b.shape:
             largest = largest if a is b else math.inf
         elif a.numel():
@@ -96,63 +104,15 @@ def _difference(stock: Sequence[Tensor | None], ours: Sequence[Tensor | None]) -
             a, b = a.to(wide), b.to(wide)
             gaps = (a - b).abs().masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
             largest = max(largest, gaps.nan_to_num(math.inf, math.inf).max().item())
-            scale = max(scale, a.abs().nan_to_num(0, 0).max().item())
-    return Difference(largest, scale)
+    return largest
 
 
-class _Step:
-    """A compiled call, and its backward unless the function runs that itself."""
-
-    def __init__(self, trial: "Trial", with_rules: bool) -> None:
-        self._call = trial.compile(with_rules)
-        self._leaves = trial.leaves
-        self._upstream: list[Tensor] = []
-
-    def __call__(self) -> list[Tensor]:
-        from ._trial import tensors_in
-
-        self.clear()
-        outputs = tensors_in(self._call())
-        trained = [t for t in outputs if t.requires_grad]
-        if trained and all(leaf.grad is None for leaf in self._leaves):
-            # A loss alone, if there is one. Otherwise not ones, which a softmax would cancel.
-            trained = [t for t in trained if t.dim() == 0] or trained
-            self._upstream = self._upstream or [
-                torch.randn_like(t) if t.dim() else torch.ones_like(t) for t in trained
-            ]
-            torch.autograd.backward(trained, self._upstream)
-        return outputs
-
-    def clear(self) -> None:
-        for leaf in self._leaves:
-            leaf.grad = None
-
-    def results(self) -> tuple[list[Tensor], list[Tensor | None]]:
-        """The outputs and the gradients. Later calls overlook the leaves that got none."""
-        outputs = [_on_host(t) for t in self()]
-        gradients = [None if leaf.grad is None else _on_host(leaf.grad) for leaf in self._leaves]
-        self._leaves = [leaf for leaf in self._leaves if leaf.grad is not None]
-        return outputs, gradients
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    local = getattr(tensor, "_local_tensor", tensor)  # of a DTensor
-    return local.detach().to_dense().to("cpu", copy=True)
-
-
-def _peak_bytes(step: _Step) -> int:
-    """On the GPU if the step allocates there. The profiler leaves the user's statistics alone."""
-    from ._bench.arms import record
-
-    step.clear()
-    events = record(step, profile_memory=True).profiler.kineto_results.events()
-    changes = sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns())
-    changes = [e for e in changes if e.device_type().name == "CUDA"] or changes
-    return max(itertools.accumulate((e.nbytes() for e in changes), initial=0))
-
-
-def _cut_off(tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_leaf else tensor.detach().requires_grad_()
+def _difference(stock: Values, ours: Values, stock_again: Values) -> Difference:
+    magnitudes = (t.abs() for t in stock if t is not None and t.numel() and t.dtype != torch.bool)
+    peaks = (t.nan_to_num(0, 0).max().item() for t in magnitudes if t.is_floating_point())
+    return Difference(
+        _largest_gap(stock, ours), max(peaks, default=0.0), _largest_gap(stock, stock_again)
+    )
 
 
 def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
@@ -160,30 +120,32 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
 
     It runs `fn` many times, and then restores tensors, gradients and the random state.
     """
-    from torch.utils._pytree import tree_map_only
-
     from ._bench import timing
     from ._bench.arms import kernels_run
+    from ._step import Step
     from ._trial import Trial
 
-    # A backward would free the graph that led to an argument.
-    args, kwargs = tree_map_only(Tensor, _cut_off, (args, kwargs))
     with Trial(fn, args, kwargs) as trial:
-        steps = {"stock": _Step(trial, with_rules=False), "fastops": _Step(trial, with_rules=True)}
-        stock_outputs, stock_gradients = steps["stock"].results()
-        trial.rewind()
-        outputs, gradients = steps["fastops"].results()
-        trains = any(gradient is not None for gradient in stock_gradients)
-        if not outputs and not trains:
+        stock, ours = Step(trial, with_rules=False), Step(trial, with_rules=True)
+        runs = stock.results(), ours.results(), stock.results()
+        outputs, gradients = [run[0] for run in runs], [run[1] for run in runs]
+        trains = any(gradient is not None for gradient in gradients[0])
+        if not outputs[0] and not trains:
             raise ValueError(
-                "fastops.compare: fn must return tensors, alone or in tuples, lists or dicts"
+                "fastops.compare: fn must return tensors or floats, alone or in tuples, lists, "
+                "dicts or dataclasses"
             )
-        arms = {name: [step] for name, step in steps.items()}
-        us = timing.wall_times(arms, wait=torch.cuda.is_initialized())
-        costs = [Cost(us[n] / 1e6, _peak_bytes(s), kernels_run(s)) for n, s in steps.items()]
+        steps = {"stock": stock, "fastops": ours}
+        # Ranks that communicate must make as many calls each, whatever their clocks say.
+        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        us = timing.wall_times(
+            {name: [step] for name, step in steps.items()},
+            wait=torch.cuda.is_initialized(),
+            calls_per_turn=3 if has_ranks else None,
+        )
+        costs = [
+            Cost(us[n] / 1e6, step.peak_bytes(), kernels_run(step)) for n, step in steps.items()
+        ]
     return Comparison(
-        costs[0],
-        costs[1],
-        _difference(stock_outputs, outputs),
-        _difference(stock_gradients, gradients) if trains else None,
+        costs[0], costs[1], _difference(*outputs), _difference(*gradients) if trains else None
     )

@@ -1,8 +1,6 @@
 """Compiles and runs a user's function, and leaves no trace of it. Imports Dynamo."""
 
 import contextlib
-import gc
-import random
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,71 +10,84 @@ import torch
 from torch import Tensor
 from torch._dynamo import convert_frame, pgo
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
-from torch._subclasses.fake_tensor import get_plain_tensors, is_fake
-from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inductor_patterns.decisions import Decision, collecting
 
 from . import _compiler, _switches
+from ._snapshot import Snapshot, tensors_with_gradients
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+class _Activation(torch.autograd.Function):
+    """The same memory. Unlike a leaf or its views, it may be edited in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
-def _trained_leaves() -> list[Tensor]:
-    """Those of the whole process: a function may reach any, and before any graph has seen it."""
-    # `isinstance` would wake lazy proxies.
-    tensors = (found for found in gc.get_objects() if issubclass(type(found), Tensor))
-    return [t for t in tensors if t.is_leaf and t.requires_grad and not is_fake(t)]
+def _refuse_backward(grads: Any) -> None:
+    raise ValueError(
+        "fastops: fn reads a tensor from an earlier forward, whose graph a backward would free; "
+        "pass that tensor as an argument, or detach it"
+    )
 
 
-def _has_values(tensor: Any) -> bool:
-    is_dense = isinstance(tensor, Tensor) and tensor.layout is torch.strided
-    if not is_dense or tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-        return False
-    return tensor.untyped_storage().size() > 0  # FSDP frees the storage of its parameters
+def _is_compiled(function: Any) -> bool:
+    is_wrapper = hasattr(function, "_torchdynamo_orig_callable")
+    return is_wrapper or getattr(function, "_compiled_call_impl", None) is not None
 
 
 class Trial:
-    """Within `with`, tensors that graphs read and the random state can be rewound to the start."""
+    """Within `with`, what the call changes can be rewound to the start."""
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self.decisions: list[Decision] = []
-        self.leaves = _trained_leaves()
-        self._call = function, args, kwargs
-        self._values = WeakIdKeyDictionary()  # so that tensors between graphs can die
-        self._random = random.getstate(), torch.get_rng_state()
-        self._cuda_random = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        self._undo = contextlib.ExitStack()
-        for root in tree_leaves((function, getattr(function, "__self__", None), args, kwargs)):
-            is_module = isinstance(root, torch.nn.Module)
-            self._keep([*root.parameters(), *root.buffers()] if is_module else root)
+        self.graphs = 0
+        self._function, self._arguments = function, (args, kwargs)
+        # An argument is cut from the graph that led to it, which a backward would free.
+        tensors = (t for t in tree_leaves(self._arguments) if isinstance(t, Tensor))
+        self._cut = {id(t): t.detach().requires_grad_() for t in tensors if not t.is_leaf}
 
     def __enter__(self) -> "Trial":
-        self._undo.enter_context(_apart_from_other_compiles())
-        self._undo.callback(self.rewind)
-        for leaf in self.leaves:
-            self._undo.callback(setattr, leaf, "grad", leaf.grad)
-            leaf.grad = None if leaf.grad is None else leaf.grad.clone()
+        trained = tensors_with_gradients()
+        self.leaves = [tensor for tensor in trained if tensor.is_leaf]
+        self._snapshot = Snapshot((self._function, self._arguments), self.leaves)
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(_apart_from_other_compiles())
+            undo.callback(self._snapshot.restore)
+            for node in filter(None, (tensor.grad_fn for tensor in trained)):
+                undo.enter_context(node.register_prehook(_refuse_backward))
+            self.rewind()
+            self._undo = undo.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._undo.close()
+        try:
+            self._undo.close()
+        finally:
+            vars(self).clear()  # Dynamo keeps the backend, and so this object
 
     def compile(self, with_rules: bool) -> Callable[[], Any]:
         """The call, under a backend that is new to Dynamo, which so reuses no code for it."""
 
         def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-            self._keep(inputs)
+            self.graphs += 1
+            # What the snapshot did not reach, such as the globals of a module's methods.
+            for tensor in (*inputs, *graph.parameters(), *graph.buffers()):
+                self._snapshot.add_tensor(tensor)
             with collecting(self.decisions) if with_rules else _switches.all_disabled():
                 return _compiler.backend(graph, inputs)
 
-        function, args, kwargs = self._call
-        compiled = torch.compile(function)
+        # Compiling it again would drop its own `dynamic`.
+        compiled = self._function if _is_compiled(self._function) else torch.compile(self._function)
 
         def call() -> Any:
+            args, kwargs = self._fresh_arguments()
             # The stance also reaches what the user has compiled inside the function.
             with torch.compiler.set_stance(force_backend=backend):
                 return compiled(*args, **kwargs)
@@ -84,28 +95,13 @@ class Trial:
         return call
 
     def rewind(self) -> None:
-        for tensor, (values, version) in self._values.items():
-            if _has_values(tensor) and not _is_unchanged(tensor, values):
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.detach().copy_(values)
-            if version is not None:  # or a backward that is still to come would raise
-                torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
-        random.setstate(self._random[0])
-        torch.set_rng_state(self._random[1])
-        torch.cuda.set_rng_state_all(self._cuda_random)
+        self._snapshot.rewind()
 
-    def _keep(self, tree: Any) -> None:
-        for whole in tensors_in(tree):
-            for tensor in filter(_has_values, get_plain_tensors(whole, out=[])):
-                if isinstance(tensor, Tensor) and tensor not in self._values:
-                    version = None if tensor.is_inference() else tensor._version
-                    self._values[tensor] = tensor.detach().to("cpu", copy=True), version
-
-
-def _is_unchanged(tensor: Tensor, values: Tensor) -> bool:
-    """Bit for bit. The memory of a tensor that is only read may be mapped read-only."""
-    now, before = (t.detach().cpu().contiguous().view(-1) for t in (tensor, values))
-    return torch.equal(now.view(torch.uint8), before.view(torch.uint8))
+    def _fresh_arguments(self) -> Any:
+        if not self._cut:
+            return self._arguments
+        fresh = {key: _Activation.apply(leaf) for key, leaf in self._cut.items()}
+        return tree_map_only(Tensor, lambda t: fresh.get(id(t), t), self._arguments)
 
 
 def _cache_entries() -> Iterator[Any]:

@@ -1,10 +1,13 @@
 """`explain`, `compare`, the logger and `info`."""
 
 import copy
+import dataclasses
+import gc
 import inspect
 import logging
 import math
 import random
+import weakref
 
 import pytest
 import torch
@@ -79,11 +82,18 @@ def _random_state(device):
     return random.getstate(), (torch.cuda if device == "cuda" else torch).get_rng_state().tolist()
 
 
-@pytest.mark.parametrize("check", [fastops.explain, fastops.compare])
-def test_a_training_step_leaves_no_trace(device, check):
+both_checks = pytest.mark.parametrize("check", [fastops.explain, fastops.compare])
+
+
+@both_checks
+@pytest.mark.parametrize("has_state", [False, True])
+def test_a_training_step_leaves_no_trace(device, check, has_state):
     model, x = _model(device), torch.randn(5, 8, device=device)
-    optimiser = torch.optim.SGD(model.parameters(), lr=1.0)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.StepLR(optimiser, 1000)
     model(x)[:, 0].sum().backward()
+    if has_state:
+        optimiser.step()
     pending = model(x)[:, 1].sum()
 
     def step(x):
@@ -91,16 +101,89 @@ def test_a_training_step_leaves_no_trace(device, check):
         loss = model(x.mul_(random.random()))[:, 0].sum()
         loss.backward()
         optimiser.step()
+        schedule.step()
         return loss
 
     def state():
-        return x, dict(model.state_dict()), [p.grad for p in model.parameters()]
+        training = optimiser.state_dict()["state"], schedule.last_epoch
+        return x, dict(model.state_dict()), [p.grad for p in model.parameters()], training
 
     before, generators = copy.deepcopy(state()), _random_state(device)
     check(step, x)
     assert_same(state(), before)
     assert _random_state(device) == generators
     pending.backward()
+
+
+class _Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.calls = nn.BatchNorm1d(8), 0
+        self.register_buffer("centre", torch.zeros(8))
+
+    @torch.compiler.disable
+    def forward(self, x):
+        self.centre, self.calls = 0.9 * self.centre + 0.1 * x.mean(0), self.calls + 1
+        self.norm.bias.data = self.norm.bias.data + 1
+        return self.norm(x) - self.centre
+
+
+@both_checks
+def test_code_outside_the_graphs_leaves_no_trace(check):
+    model, generator, x = _Centred(), torch.Generator(), torch.randn(5, 8)
+
+    def state():
+        return dict(model.state_dict()), model.calls, generator.get_state()
+
+    before = copy.deepcopy(state())
+    check(lambda: log_probs(model(x + torch.randn(8, generator=generator))))
+    assert_same(state(), before)
+
+
+@both_checks
+def test_an_activation_may_be_edited_in_place(check):
+    source = torch.randn(5, 8, requires_grad=True)
+    activation = source * 2
+    check(nn.Sequential(nn.ReLU(inplace=True), nn.LogSoftmax(1)), activation)
+    assert_same(activation, source * 2)
+    activation.sum().backward()
+    assert_same(source.grad, torch.full((5, 8), 2.0))
+
+
+def test_an_earlier_graph_is_not_freed():
+    source = torch.randn(5, 8, requires_grad=True)
+    activation = source.exp()
+    with pytest.raises(ValueError, match="pass that tensor as an argument"):
+        fastops.compare(lambda: log_probs(activation))
+    activation.sum().backward()
+    assert_same(source.grad, activation)
+
+
+def test_a_stale_view_elsewhere_does_no_harm():
+    weight = torch.ones(4, requires_grad=True)
+    _halves = weight.chunk(2)
+    weight.detach().add_(1)
+    assert fastops.explain(log_probs, torch.ones(3))[0].fired
+
+
+@both_checks
+def test_no_model_is_kept_alive(check):
+    model, bystander = nn.Linear(8, 8), nn.Linear(8, 8)
+    weights = weakref.ref(model.weight), weakref.ref(bystander.weight)
+    check(lambda model: log_probs(model(torch.ones(8))), model)
+    del model, bystander
+    gc.collect()
+    assert [weight() for weight in weights] == [None, None]
+
+
+def test_a_compiled_function_is_explained_as_dynamic_as_it_is():
+    def loss(x, weight, scale):
+        return F.cross_entropy(F.linear(x, weight) / scale, torch.arange(4))
+
+    fastops.enable(force=True)
+    args = torch.randn(4, 8), torch.randn(9, 8), 0.7
+    assert fastops.explain(torch.compile(loss), *args)[0].fired
+    assert "recompile" in fastops.explain(torch.compile(loss, dynamic=True), *args)[0].reason
 
 
 def _broken(x):
@@ -114,7 +197,9 @@ def test_compiled_functions_stay_as_they_were():
     compiled, x = torch.compile(_broken, backend="eager"), torch.tensor([0.0, -200, -1])
     compiled(x)
     for function in (compiled, _broken, lambda x: compiled(x)):
-        assert fastops.explain(function, torch.ones(5))[0].fired
+        report = fastops.explain(function, torch.ones(5))
+        assert report[0].fired
+        assert "Graphs compiled: 2." in str(report)
 
     graphs = counters["stats"]["unique_graphs"]
     assert compiled(x)[0] == -math.inf
@@ -166,6 +251,48 @@ def test_compare_shows_a_difference_past_a_graph_break():
     result = fastops.compare(compiled, x)
     assert (result.outputs.largest, result.gradients) == (math.inf, None)
     assert not kernels_run(compiled, x)
+
+
+@dataclasses.dataclass
+class _Result:
+    loss: torch.Tensor
+    count: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "returned",
+    [lambda loss: loss, torch.Tensor.item, lambda loss: _Result(loss, torch.tensor(1000))],
+)
+def test_compare_sees_the_gradients_that_a_step_clears(returned):
+    model, x = _model("cpu"), torch.randn(5, 8)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step():
+        loss = model(x)[:, 0].mean()
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        return returned(loss)
+
+    fastops.enable(force=True)
+    result = fastops.compare(step)
+    assert "fastops::_log_softmax_backward" in result.fastops.kernels
+    for difference in (result.outputs, result.gradients):
+        assert difference.noise == 0
+        assert difference.largest < 1e-5 < difference.scale < 10
+
+
+def test_compare_says_when_stock_differs_from_itself():
+    history = []
+
+    @torch.compiler.disable
+    def count_calls():
+        history.append(None)
+        return torch.tensor(float(len(history)))
+
+    result = fastops.compare(lambda: count_calls())
+    assert (result.outputs.largest, result.outputs.noise) == (1, 2)
+    assert "two runs of stock differ by 2.0e+00" in str(result)
 
 
 def test_compare_needs_tensors():

@@ -2,18 +2,20 @@
 
 import copy
 import itertools
+from functools import partial
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import fastops
 from fastops._bench.arms import kernels_run
 
 from .contract.ops import OPS, map_tensors, tensors
+from .helpers import assert_same
 
 
 def _whole(tensor):
@@ -32,7 +34,8 @@ class _Classifier(nn.Module):
 def _data_parallel_training(mesh):
     batches = torch.randint(50, (2, 2, 40))  # steps, ranks, tokens
     fastops.enable(force=True)
-    for wrap in (nn.parallel.DistributedDataParallel, lambda m: fully_shard(m, mesh=mesh)):
+    replicate = partial(nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True)
+    for wrap in (replicate, partial(fully_shard, mesh=mesh)):
         torch.compiler.reset()
         alone = _Classifier()
         model = wrap(copy.deepcopy(alone))
@@ -50,7 +53,12 @@ def _data_parallel_training(mesh):
         assert {"fastops::_score_linear", "fastops::_log_softmax", "fastops::_segment_sum"} <= {
             *ran
         }
+        before = [(id(p), _whole(p.grad).clone()) for p in model.parameters()]
         assert any(decision.fired for decision in fastops.explain(model, batches[0, 0]))
+        assert [id(p) for p in model.parameters()] == [identity for identity, _ in before]
+        gradients = fastops.compare(model, batches[1, dist.get_rank()]).gradients
+        assert gradients.largest < 1e-5 < gradients.scale
+        assert_same([(id(p), _whole(p.grad)) for p in model.parameters()], before)
 
 
 def _check_sharded(mesh, function, args, placements, **keywords):
@@ -91,6 +99,9 @@ def _every_function_on_dtensors(mesh):
 
     rows = distribute_tensor(x.detach(), mesh, [Shard(0)])
     assert fastops.log_softmax(rows, 1).placements == (Shard(0),)
+    mean = DTensor.from_local(torch.full((6,), float(dist.get_rank())), mesh, [Partial("avg")])
+    (result := fastops.bias_add(rows, mean.requires_grad_()).full_tensor()).sum().backward()
+    assert_same((result, mean.grad.full_tensor()), (x + 0.5, torch.full((6,), 5.0)))
     compiled = torch.compile(fastops.cross_entropy, fullgraph=True, backend="aot_eager")
     _check_sharded(mesh, compiled, (x[1:], target[1:]), [Shard(0), Shard(0)])
 

@@ -23,7 +23,9 @@ def _take_turns(turns: Mapping[str, Callable[[], list[float]]]) -> dict[str, flo
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def wall_times(arms: Mapping[str, Calls], wait: bool = False) -> dict[str, float]:
+def wall_times(
+    arms: Mapping[str, Calls], wait: bool = False, calls_per_turn: int | None = None
+) -> dict[str, float]:
     """Each call by the host's clock, with its allocations. `wait` includes the GPU's work."""
 
     def timed(call: Callable[[], Any]) -> float:
@@ -34,6 +36,8 @@ def wall_times(arms: Mapping[str, Calls], wait: bool = False) -> dict[str, float
         return (time.perf_counter() - start) * 1e6
 
     def turn(call: Callable[[], Any]) -> Callable[[], list[float]]:
+        if calls_per_turn:
+            return lambda: [timed(call) for _ in range(calls_per_turn)]
         # Calls this long neither find a cache warm nor need many samples.
         if min(timed(call), timed(call)) > 3 * _SECONDS_PER_TURN * 1e6:
             return lambda: [timed(call)]

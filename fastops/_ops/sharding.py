@@ -105,7 +105,11 @@ def _placements(labels: Labels, sharded: Labels, otherwise: Placement) -> list[P
 def _shard(tensor: Tensor, mesh: DeviceMesh, labels: Labels, sharded: Labels) -> Tensor:
     if not isinstance(tensor, DTensor):  # taken to be the same on every rank
         tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
-    placed = tensor.redistribute(mesh, _placements(labels, sharded, Replicate()))
+    # In two steps, since torch cannot turn a partial sum of gradients into a partial mean.
+    complete = [Replicate() if p.is_partial() else p for p in tensor.placements]
+    placed = tensor.redistribute(mesh, complete).redistribute(
+        mesh, _placements(labels, sharded, Replicate())
+    )
     return placed.to_local(grad_placements=_placements(labels, sharded, Partial()))
 
 
