@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch._inductor import config
+from torch._inductor.utils import parallel_num_threads
 from torch.fx import Node
 
 from . import profit, reasons
@@ -39,8 +41,14 @@ def _cpu_gain(terms: int, rows: int, outer: int, inner: int, job: Job) -> float:
     grouping = 0 if job.is_grouped else terms * 4e-3 + rows * 2e-3
     size = rows * outer * inner * value(job.result).element_size()
     page_faults = size * 2e-4 if size >= profit.FRESH_PAGES and not job.has_base else 0
-    per_element = 4e-4 if outer * inner >= 8 else 0
-    return terms * outer * inner * per_element + page_faults - grouping
+    elements = terms * outer * inner
+    if config.cpp.dynamic_threads or parallel_num_threads() > 1:
+        adds = elements * 4e-4 if outer * inner >= 8 else 0
+    else:
+        # One thread needs no atomics. Its adds lag only out of cache, or one element at a time.
+        lags = outer >= 64 if inner == 1 else size > 8 << 20
+        adds = elements * (3e-4 if job.gathers else 2e-4) * lags - size * 3e-5
+    return adds + page_faults - grouping
 
 
 def objection(job: Job) -> Reason | None:

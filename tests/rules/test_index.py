@@ -187,6 +187,7 @@ def test_16_bit_sums_are_taken_at_any_size(device):
     assert x.grad[:, 0].tolist() == [0, 4096, 0]
 
 
+@torch._inductor.config.patch({"cpp.threads": 2})
 def test_default_settings(device):
     def kernels(n, width):
         inputs = leaf(5000, width, device=device), indices(5000, n, device=device)
@@ -199,6 +200,16 @@ def test_default_settings(device):
         assert kernels(10, 32) == SUM
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@torch._inductor.config.patch({"cpp.threads": 1})
+def test_one_threads_plain_adds_are_left_while_they_hit_the_cache():
+    def kernels(rows, width):
+        inputs = leaf(rows, width), indices(rows, 60000)
+        return check(lambda x, index: x[index], *inputs, force=False).kernels
+
+    assert not kernels(5000, 32)
+    assert kernels(20000, 128) == SUM
 
 
 def test_an_input_that_is_added_to_in_place(device):
