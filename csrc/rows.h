@@ -200,23 +200,16 @@ class ShortRows : public Rows<Op, In, Out> {
   void summarise(const Group<In, Out>& group, int64_t, int64_t n,
                  typename Base::Summary& summary) const {
     const Op op = this->op_;
-    const int64_t x_ahead = this->ahead(this->layout_.x);
     Vec<T> peaks{};
     if constexpr (Op::kHasPeak) {
       const auto element = [&](Group<In, Out> r, int64_t, int64_t i, auto span) FASTOPS_LAMBDA {
         return pad(op.height(load(r.x + i, span)), span, Op::kNoPeak);
       };
-      peaks =
-          across_each(each_row(group, n, Op::kNoPeak, max<Vec<T>>, element).data(), max<Vec<T>>);
+      auto highest = each_row<false>(group, n, Op::kNoPeak, max<Vec<T>>, element);
+      peaks = across_each(highest.data(), max<Vec<T>>);
     }
     store(summary.peaks, peaks);
     const auto term = [&](Group<In, Out> r, int64_t lane, int64_t i, auto span) FASTOPS_LAMBDA {
-      if constexpr (Op::kHasPeak || Op::kReduces) {
-        __builtin_prefetch(r.x + i + x_ahead);
-        if constexpr (!Op::kReduces) {
-          __builtin_prefetch(r.out + i, 1);
-        }
-      }
       const Vec<T> value =
           op.term(load(r.x + i, span), load(r.y + i, span), splat(summary.peaks[lane]));
       if constexpr (Op::kScalesTerms) {
@@ -224,8 +217,9 @@ class ShortRows : public Rows<Op, In, Out> {
       }
       return pad(value, span, 0);
     };
+    constexpr bool kPrefetches = Op::kHasPeak || Op::kReduces;
     if constexpr (Op::kCancels && std::is_same_v<Out, float>) {
-      auto sums = each_row(group, n, 0.0, std::plus{}, [&](auto... at) FASTOPS_LAMBDA {
+      auto sums = each_row<kPrefetches>(group, n, 0.0, std::plus{}, [&](auto... at) FASTOPS_LAMBDA {
         const auto [low, high] = to_doubles(term(at...));
         return low + high;
       });
@@ -233,7 +227,7 @@ class ShortRows : public Rows<Op, In, Out> {
         store(summary.totals + lane, across_each(&sums[lane], std::plus{}));
       }
     } else {
-      auto sums = each_row(group, n, T{0}, std::plus{}, term);
+      auto sums = each_row<kPrefetches>(group, n, T{0}, std::plus{}, term);
       double* totals = summary.totals;
       for (const Vec<double>& part : to_doubles(across_each(sums.data(), std::plus{}))) {
         store(totals, part);
@@ -274,15 +268,28 @@ class ShortRows : public Rows<Op, In, Out> {
   }
 
  private:
+  // Rows that lie end to end are fetched as one run. Taking turns among them would lose the
+  // hardware's prefetcher, and half the bandwidth.
+  struct Fetcher {
+    Fetcher(const Strides& strides, int64_t n)
+        : row_step(strides.inner == n ? kWidth<T> : strides.inner),
+          pace(strides.inner == n ? kTogether : 1) {}
+    FASTOPS_INLINE int64_t offset(int k, int64_t i) const { return k * row_step + i * pace; }
+
+    int64_t row_step, pace;
+  };
+
   // The last row of a group stands in for those beyond it.
   static FASTOPS_INLINE auto lanes_from(int64_t first, const Group<In, Out>& group) {
     return together([&](int k) FASTOPS_LAMBDA { return std::min(first + k, group.lanes - 1); });
   }
 
   // For each row, a vector that combines `value(row, lane, i, span)` along it.
-  template <class U, class Combine, class Value>
+  template <bool kPrefetches, class U, class Combine, class Value>
   FASTOPS_INLINE auto each_row(const Group<In, Out>& group, int64_t n, U identity, Combine combine,
                                Value value) const {
+    const int64_t x_ahead = this->ahead(this->layout_.x);
+    const Fetcher x_fetcher(this->layout_.x, n), out_fetcher(this->layout_.out, n);
     std::array<Vec<U>, kWidth<T>> combined;
     for (int64_t first = 0; first < kWidth<T>; first += kTogether) {
       const auto lanes = lanes_from(first, group);
@@ -291,6 +298,12 @@ class ShortRows : public Rows<Op, In, Out> {
       auto running = together([&](int) FASTOPS_LAMBDA { return splat(identity); });
       for_each_vector<T>(0, first < group.lanes ? n : 0, [&](int64_t i, auto span) FASTOPS_LAMBDA {
         running = together([&](int k) FASTOPS_LAMBDA {
+          if constexpr (kPrefetches) {
+            __builtin_prefetch(rows[0].x + x_ahead + x_fetcher.offset(k, i));
+            if constexpr (!Op::kReduces) {
+              __builtin_prefetch(rows[0].out + out_fetcher.offset(k, i), 1);
+            }
+          }
           return combine(value(rows[k], lanes[k], i, span), running[k]);
         });
       });

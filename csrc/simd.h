@@ -373,8 +373,9 @@ FASTOPS_INLINE auto pairwise(Item item, Combine combine) {
   if constexpr (N == 1) {
     return item(First);
   } else {
-    return combine(pairwise<N / 2, First>(item, combine),
-                   pairwise<N - N / 2, First + N / 2>(item, combine));
+    // GCC evaluates arguments from the right, and Zen 4 streams descending loads at half speed.
+    const auto earlier = pairwise<N / 2, First>(item, combine);
+    return combine(earlier, pairwise<N - N / 2, First + N / 2>(item, combine));
   }
 }
 
