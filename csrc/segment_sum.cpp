@@ -104,41 +104,76 @@ class SegmentSum {
     });
   }
 
-  // For the last axis, where a slice is one element: transposes lanes of `outer` into vectors.
+  // For the last axis, where a slice is one element: transposes bands of `outer` into vectors.
   void run_transposed(int64_t n) const {
-    Terms<T> terms = terms_;
-    terms.head_width = kLanes;
-    const int64_t grain = ceil_div(kElementsPerThread, kLanes * (n + rows_));
-    parallel_for(0, ceil_div(slices_.outer, kLanes), grain, [&](int64_t first, int64_t last) {
-      const std::unique_ptr<Vec<T>[]> scratch(new Vec<T>[(n + kStagedStride) * kLanes / W]());
-      T* staged = reinterpret_cast<T*>(scratch.get());
-      T* across = staged + kLanes * kStagedStride;
-      const Summer<T> summer(terms, across, kLanes, 0, kLanes);
-      Writer<Out> writer(out_, base_, around_cache_);
-      for (int64_t outer = first * kLanes; outer < std::min(last * kLanes, slices_.outer);
-           outer += kLanes) {
-        const int64_t lanes = std::min(kLanes, slices_.outer - outer);
-        for (int64_t lane = 0; lane < lanes; lane += W) {
-          const In* x = x_ + (outer + lane) * slices_.outer_stride;
-          for (int64_t i = 0; i < n; i += W) {
-            transpose(x + i, slices_.outer_stride, across + i * kLanes + lane, kLanes,
-                      std::min(W, lanes - lane), std::min(W, n - i));
-          }
+    const int64_t bands = ceil_div(slices_.outer, kLanes);
+    const auto scratch = [](int64_t size) {
+      return allocate({size, kLanes}, torch::headeronly::CppTypeToScalarType<T>());
+    };
+    const auto data = [](const Tensor& t) { return static_cast<T*>(t.mutable_data_ptr()); };
+    const int64_t threads = torch::stable::get_num_threads();
+    if (n + rows_ <= kLongAxis || bands >= 4 * threads || bands % threads == 0) {
+      const int64_t grain = ceil_div(kElementsPerThread, kLanes * (n + rows_));
+      return parallel_for(0, bands, grain, [&](int64_t first, int64_t last) {
+        const Tensor across = scratch(n), staged = scratch(kStagedStride);
+        Writer<Out> writer(out_, base_, around_cache_);
+        for (int64_t band = first; band < last; ++band) {
+          transpose_band(band, 0, n, data(across));
+          sum_band(band, 0, rows_, data(across), data(staged), writer);
         }
-        for (int64_t row = 0; row < rows_; row += kStagedRows) {
-          const int64_t count = std::min(kStagedRows, rows_ - row);
-          stage(summer, row, count, staged);
-          for (int64_t lane = 0; lane < lanes; ++lane) {
-            writer.write((outer + lane) * rows_ + row, staged + lane * kStagedStride, count);
-          }
-        }
-      }
-    });
+      });
+    }
+    // A few long bands are shared, one at a time.
+    const Tensor across = scratch(n);
+    for (int64_t band = 0; band < bands; ++band) {
+      parallel_for(0, n, kElementsPerThread / kLanes, [&](int64_t first, int64_t last) {
+        transpose_band(band, first, last, data(across));
+      });
+      parallel_for(0, rows_ + terms_.count, kElementsPerThread / kLanes, [&](int64_t a, int64_t b) {
+        const Tensor staged = scratch(kStagedStride);
+        Writer<Out> writer(out_, base_, around_cache_);
+        sum_band(band, rows_before(a), rows_before(b), data(across), data(staged), writer);
+      });
+    }
   }
 
  private:
-  static constexpr int64_t W = kWidth<T>, kLanes = 32, kStagedRows = 512;
+  static constexpr int64_t W = kWidth<T>, kLanes = 32, kStagedRows = 512, kTransposedRun = 2048;
+  static constexpr int64_t kLongAxis = 1 << 15;
   static constexpr int64_t kStagedStride = kStagedRows + W;  // spreads the lanes over L1's sets
+
+  int64_t lanes_in(int64_t band) const { return std::min(kLanes, slices_.outer - band * kLanes); }
+
+  void transpose_band(int64_t band, int64_t begin, int64_t end, T* across) const {
+    const int64_t lanes = lanes_in(band);
+    for (; begin < end; begin += kTransposedRun) {
+      const int64_t stop = std::min(begin + kTransposedRun, end);
+      if (lanes < kLanes) {
+        std::fill(across + begin * kLanes, across + stop * kLanes, 0);
+      }
+      for (int64_t lane = 0; lane < lanes; lane += W) {
+        const In* x = x_ + (band * kLanes + lane) * slices_.outer_stride;
+        for (int64_t i = begin; i < stop; i += W) {
+          transpose(x + i, slices_.outer_stride, across + i * kLanes + lane, kLanes,
+                    std::min(W, lanes - lane), std::min(W, stop - i));
+        }
+      }
+    }
+  }
+
+  void sum_band(int64_t band, int64_t begin, int64_t end, const T* across, T* staged,
+                const Writer<Out>& writer) const {
+    Terms<T> terms = terms_;
+    terms.head_width = kLanes;
+    const Summer<T> summer(terms, across, kLanes, 0, kLanes);
+    for (int64_t row = begin; row < end; row += kStagedRows) {
+      const int64_t count = std::min(kStagedRows, end - row);
+      stage(summer, row, count, staged);
+      for (int64_t lane = 0; lane < lanes_in(band); ++lane) {
+        writer.write((band * kLanes + lane) * rows_ + row, staged + lane * kStagedStride, count);
+      }
+    }
+  }
 
   // Sums `count` rows from `first`, and transposes them back.
   void stage(const Summer<T> summer, int64_t first, int64_t count, T* staged) const {
@@ -168,6 +203,12 @@ class SegmentSum {
   int64_t divisor(int64_t row) const { return mean_ ? length(row) : 1; }
   int64_t first_anchor(int64_t row) const { return ceil_div(starts_[row], chunk_); }
 
+  // How many rows end within `cost`, where each row and each term costs one.
+  int64_t rows_before(int64_t cost) const {
+    const auto is_before = [&](const int64_t& end) { return end + (&end - starts_) <= cost; };
+    return std::partition_point(starts_ + 1, starts_ + rows_ + 1, is_before) - starts_ - 1;
+  }
+
   int64_t offset(const Tile& tile, int64_t row) const {
     return (tile.outer * rows_ + row) * slices_.inner + tile.first;
   }
@@ -178,9 +219,7 @@ class SegmentSum {
     const Tile tile = tile_of(slab);
     const Summer<In> summer(terms_, x_ + tile.outer * slices_.outer_stride, slices_.stride,
                             tile.first, tile.width);
-    const auto is_before = [&](const int64_t& end) { return end + (&end - starts_) <= low; };
-    int64_t row = std::partition_point(starts_ + 1, starts_ + rows_ + 1, is_before) - starts_ - 1;
-    for (; row < rows_ && starts_[row] + row < high; ++row) {
+    for (int64_t row = rows_before(low); row < rows_ && starts_[row] + row < high; ++row) {
       const int64_t begin = starts_[row], end = starts_[row + 1];
       if (begin == end && tiles_ == 1) {
         const int64_t first = row, stop = std::min(rows_, high - begin);
@@ -295,9 +334,7 @@ Tensor segment_sum(Tensor x, int64_t dim, Tensor starts, Tensor order, ScalarTyp
                          weight ? static_cast<const T*>(weights.const_data_ptr()) : nullptr, heads,
                          slices.inner / heads};
     const SegmentSum<In, Out> sum(x, slices, starts, terms, mean, base, out);
-    // Transposing needs enough lanes to fill vectors, or for a long axis to occupy the threads.
-    const int64_t fewest_lanes = n + rows > (1 << 16) ? 512 : 4;
-    const bool transposes = slices.inner == 1 && slices.stride == 1 && slices.outer >= fewest_lanes;
+    const bool transposes = slices.inner == 1 && slices.stride == 1 && slices.outer >= 4;
     transposes ? sum.run_transposed(n) : sum.run();
   };
   dispatch<Casts{.widens = true, .narrows = true}>(x.scalar_type(), dtype, run);

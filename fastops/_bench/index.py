@@ -104,6 +104,7 @@ _REGIMES = [
     (Problem((100000, 3), f32, 0), 600000, "uniform"),
     (Problem((20000, 256), f32, 0), 1000000, "uniform"),
     (Problem((1000, 5000), f32, 0), 3000, "sorted"),
+    (Problem((96, 20000), f32, 1), 200000, "uniform"),
     *((Problem((20000, 64), f32, 0), n, "zipf") for n in (20000, 200000, 2000000)),
 ]
 _MESSAGES = [

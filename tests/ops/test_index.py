@@ -90,6 +90,17 @@ def test_the_last_axis(device, dtype):
             check_backward(grad, rows, 1, torch.randint(rows, (n,), device=device))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_id)
+@pytest.mark.parametrize(("n", "rows"), [(0, 40000), (30, 40001), (40001, 30), (20011, 20007)])
+def test_a_long_last_axis(dtype, n, rows):
+    for outer in (5, 70):
+        grad, index = torch.randn(outer, n, dtype=dtype), torch.randint(rows, (n,))
+        if n:
+            check_backward(grad, rows, 1, index)
+        else:
+            assert not fastops.index_select_backward(grad, (outer, rows), 1, index).any()
+
+
 @pytest.mark.parametrize("kind", ["uniform", "zipf"])
 def test_few_terms_for_each_row(backend, kind):
     # Enough rows that a program takes several tiles of them.
@@ -123,7 +134,9 @@ def test_repeats_keep_counting(device, dtype, term, n):
 
 
 @pytest.mark.parametrize("kind", ["zipf", "equal"])
-@pytest.mark.parametrize(("shape", "dim"), [((70000, 24), 0), ((70, 3000), 1)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((70000, 24), 0), ((70, 3000), 1), ((37, 40001), 1)], ids=str
+)
 def test_hot_rows_give_the_same_bits_for_any_thread_count(device, kind, shape, dim):
     grad, index = torch.randn(shape, device=device), INDICES[kind](shape[dim], 500).to(device)
     threads, results = torch.get_num_threads(), []
