@@ -158,6 +158,8 @@ class Columns {
       const auto term = [&](int64_t k) FASTOPS_LAMBDA {
         if constexpr (Op::kHasPeak) {
           __builtin_prefetch(g.x + k * x_step + i + x_ahead, 0, 2);
+        } else if constexpr (kReadsOnce) {
+          __builtin_prefetch(g.x + (k + kUnroll) * x_step + i, 0, 2);
         }
         return op.term(load(g.x + k * x_step + i, span), load(g.y + k * y_step + i, span), peak);
       };
