@@ -81,9 +81,18 @@ def test_the_bias_stays_in_the_matmul_under_autocast(device):
     assert "aten.addmm" in compiled.text
 
 
-def test_a_linear_layer_under_default_settings_on_the_cpu():
-    assert linear_kernels(3584, 768, torch.float32, "cpu") == ["_bias_grad"]
-    assert not linear_kernels(32, 768, torch.float32, "cpu")
+@pytest.mark.parametrize(
+    ("rows", "outputs", "kernels"),
+    [(3584, 768, ["_bias_grad"]), (32, 768, []), (512, 4096, ["_bias_grad"])],
+)
+def test_a_linear_layer_under_default_settings_on_the_cpu(rows, outputs, kernels):
+    assert linear_kernels(rows, outputs, torch.float32, "cpu") == kernels
+
+
+def test_short_columns_that_stay_in_the_cache_are_left_to_inductor():
+    compiled = torch.compile(lambda grad: grad.sum(0), dynamic=False)
+    assert not kernels_run(compiled, torch.randn(512, 4099))
+    assert kernels_run(compiled, torch.randn(1024, 2051)) == ["fastops::_bias_grad"]
 
 
 @needs_gpu
