@@ -26,6 +26,9 @@ class Columns {
       : op_(op),
         layout_(layout),
         around_cache_(around_cache && layout.inner * sizeof(Out) >= kShortestRunAroundCache),
+        // Zen 4 gains at any size. Zen 3, which lacks AVX-512, loses up to half on what is in L3.
+        fetches_rows_(kVectorBytes == kCacheLine ||
+                      layout.outer * layout.n * layout.inner * sizeof(In) > 32 << 20),
         joined_(kReadsOnce && layout.x.axis == layout.inner && layout.n >= kStretch
                     ? std::bit_floor<uint64_t>(kMaxLanes / layout.inner)
                     : 1) {}
@@ -144,6 +147,13 @@ class Columns {
     const int64_t x_ahead = end < layout_.n           ? kStretch * x_step
                             : g.lanes < layout_.inner ? g.lanes - begin * x_step
                                                       : layout_.x.outer - begin * x_step;
+    if constexpr (kReadsOnce) {
+      for (; begin + kUnroll <= end; begin += kUnroll) {
+        const In* x = g.x + begin * x_step;
+        fetches_rows_ ? add_rows<true>(x, x_step, g.lanes, totals)
+                      : add_rows<false>(x, x_step, g.lanes, totals);
+      }
+    }
     if constexpr (Op::kHasPeak) {
       sweep(g, begin, end, [&](int64_t first, int64_t last, int64_t i, auto span) FASTOPS_LAMBDA {
         Vec<T> peak = load(peaks + i);
@@ -158,8 +168,6 @@ class Columns {
       const auto term = [&](int64_t k) FASTOPS_LAMBDA {
         if constexpr (Op::kHasPeak) {
           __builtin_prefetch(g.x + k * x_step + i + x_ahead, 0, 2);
-        } else if constexpr (kReadsOnce) {
-          __builtin_prefetch(g.x + (k + kUnroll) * x_step + i, 0, 2);
         }
         return op.term(load(g.x + k * x_step + i, span), load(g.y + k * y_step + i, span), peak);
       };
@@ -171,12 +179,30 @@ class Columns {
       for (; k < last; ++k) {
         sum += term(k);
       }
-      double* total = totals + i;
-      for (const Vec<double>& part : to_doubles(sum)) {
-        store(total, load(total) + part);
-        total += kWidth<double>;
-      }
+      add_to(totals + i, sum);
     });
+  }
+
+  // Terms this light would spend half their time on the loops of `sweep`.
+  template <bool kFetches>
+  FASTOPS_INLINE void add_rows(const In* x, int64_t step, int64_t lanes, double* totals) const {
+    const Op op = op_;
+    for_each_vector<T>(0, lanes, [&](int64_t i, auto span) FASTOPS_LAMBDA {
+      const auto term = [&](int k) FASTOPS_LAMBDA {
+        if constexpr (kFetches) {
+          __builtin_prefetch(x + (k + kUnroll) * step + i, 0, 2);
+        }
+        return op.term(load(x + k * step + i, span), Vec<T>{}, Vec<T>{});
+      };
+      add_to(totals + i, pairwise<kUnroll>(term, std::plus{}));
+    });
+  }
+
+  static FASTOPS_INLINE void add_to(double* totals, Vec<T> sum) {
+    for (const Vec<double>& part : to_doubles(sum)) {
+      store(totals, load(totals) + part);
+      totals += kWidth<double>;
+    }
   }
 
   // Visits each vector of lanes for a few steps of the axis at a time, so that its running
@@ -194,6 +220,7 @@ class Columns {
   Op op_;
   Layout layout_;
   bool around_cache_;
+  bool fetches_rows_;
   // Narrow rows are taken this many at a time as one wide row, which fills the vectors.
   int64_t joined_;
 };

@@ -37,10 +37,7 @@ def _saving(kept_stride: int, shape: Shape) -> float:
         return 0.0
     if shape.stride == 1:  # channels before pixels
         return 1.5 if 16 < kept_stride <= 128 and not half else 0.0
-    # Inductor walks down each column, which is slow once those outgrow the cache. That comes sooner
-    # if they are tall, or if rows are whole pages apart and so share the cache's sets.
-    thrashes = not half and (shape.n >= 1024 or shape.stride % 1024 == 0)
-    return 1.5 if shape.stride < 16 or shape.bytes >= (8 if thrashes else 16) << 20 else 0.0
+    return 1.5 if shape.stride < 16 or profit.has_tall_columns(shape) else 0.0
 
 
 def _propose(match: Match) -> Proposal | None:

@@ -8,7 +8,7 @@ import math
 import torch
 
 from .nodes import HALVES
-from .profit import FRESH_PAGES, Shape
+from .profit import FRESH_PAGES, Shape, has_tall_columns
 
 
 def _has_thin_columns(shape: Shape) -> bool:
@@ -35,9 +35,7 @@ def forward(p: float, shape: Shape) -> float:
             return 2.0 if _transposes_quickly(shape) else 0.0
         # Inductor adds one long row into a single vector.
         return 2.0 if is_quick and shape.n >= 65536 else 0.0
-    # Inductor walks down each column, which is slow once those outgrow the cache.
-    is_tall = shape.n >= 256 and shape.bytes >= 8 << 20
-    return 4.0 if is_quick and (is_tall or _has_thin_columns(shape)) else 0.0
+    return 4.0 if is_quick and (has_tall_columns(shape) or _has_thin_columns(shape)) else 0.0
 
 
 def backward(p: float, shape: Shape) -> float:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch._inductor.lowering import fallbacks
+from torch._inductor.utils import parallel_num_threads
 from torch._ops import OpOverload
 from torch.fx import Node
 
@@ -51,6 +52,11 @@ class Shape(NamedTuple):
 
 # The floors by which our kernel beats Inductor's, when each stands alone.
 Saving = Callable[[Shape], float]
+
+
+def has_tall_columns(shape: Shape) -> bool:
+    """On the CPU Inductor walks down each column, which is slow once those outgrow the caches."""
+    return shape.n >= 256 and shape.bytes >= min(2 * parallel_num_threads(), 8) << 20
 
 
 def _is_view(node: Node) -> bool:

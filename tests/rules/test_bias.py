@@ -89,10 +89,10 @@ def test_a_linear_layer_under_default_settings_on_the_cpu(rows, outputs, kernels
     assert linear_kernels(rows, outputs, torch.float32, "cpu") == kernels
 
 
-def test_short_columns_that_stay_in_the_cache_are_left_to_inductor():
-    compiled = torch.compile(lambda grad: grad.sum(0), dynamic=False)
-    assert not kernels_run(compiled, torch.randn(512, 4099))
-    assert kernels_run(compiled, torch.randn(1024, 2051)) == ["fastops::_bias_grad"]
+@pytest.mark.parametrize(("threads", "kernels"), [(2, ["fastops::_bias_grad"]), (16, [])])
+def test_columns_that_fit_in_the_threads_caches_are_left_to_inductor(threads, kernels):
+    compiled = torch.compile(lambda grad: grad.sum(0), options={"cpp.threads": threads})
+    assert kernels_run(compiled, torch.randn(2048, 768)) == kernels
 
 
 @needs_gpu
