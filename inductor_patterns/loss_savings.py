@@ -46,8 +46,11 @@ def to_loss(loss: Loss, logits: Logits) -> Reason | None:
         return reasons.AS_FAST
     trains, is_product = example(loss.node).requires_grad, read_linear(logits) is not None
     if not (logits.node.op == "placeholder" or _is_returned(logits.node)):
-        if is_product and profit.is_ragged(x) and trains and not loss.is_gather:
-            return reasons.PADDED_LOGITS
+        if is_product and trains and not loss.is_gather:
+            if profit.is_ragged(x):
+                return reasons.PADDED_LOGITS
+            if profit.takes_fresh_pages(x) and not logits.slices:
+                return reasons.OVERWRITES_PRODUCT
         if not is_product and (passes := passes - 1.5) <= 0:
             return reasons.FUSED_WITH_INPUT
     kept = math.prod(hinted_shape(example(loss.input.node)) or sizes)

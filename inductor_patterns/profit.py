@@ -56,7 +56,10 @@ Saving = Callable[[Shape], float]
 
 def has_tall_columns(shape: Shape) -> bool:
     """On the CPU Inductor walks down each column, which is slow once those outgrow the caches."""
-    return shape.n >= 256 and shape.bytes >= min(2 * parallel_num_threads(), 8) << 20
+    # Rows a multiple of 1 KiB apart compete for a few of the cache's sets.
+    evicts_itself = shape.n >= 2048 or shape.stride * shape.dtype.itemsize % 1024 == 0
+    least_mib = min(2 * parallel_num_threads(), 8) if evicts_itself else 16
+    return shape.n >= 256 and shape.bytes >= least_mib << 20
 
 
 def _is_view(node: Node) -> bool:
@@ -127,6 +130,21 @@ def _has_neighbour(x: Node, own: Sequence[Node]) -> bool:
 
 def _bytes(node: Node) -> int:
     return math.prod(hint(size) or 0 for size in value(node).shape) * value(node).element_size()
+
+
+def takes_fresh_pages(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and (hint(tensor.numel()) or 0) * tensor.itemsize >= FRESH_PAGES
+
+
+def is_spent_product(x: Node, own: Sequence[Node]) -> bool:
+    """Whether `x` is a matmul's result that only `own` reads, so that Inductor can overwrite it."""
+    source = _base(x)
+    return _is_matmul(source) and all(
+        node in own
+        or node.target is aten.sym_size.int
+        or (node.target is CAST and set(node.users) <= set(own))
+        for node in _readers(source)
+    )
 
 
 def is_ragged(tensor: torch.Tensor) -> bool:

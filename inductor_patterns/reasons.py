@@ -31,6 +31,7 @@ ATOMICS_AS_FAST = Reason(
 )
 ADDS_IN_PLACE = Reason("stock adds to the few rows in place")
 PADDED_LOGITS = Reason("Inductor pads the logits for their matmuls, and overwrites them")
+OVERWRITES_PRODUCT = Reason("Inductor overwrites the matmul's result, and maps no new memory")
 FEW_LOGITS = Reason("its logits take little memory")
 FOURTH_MATMUL = Reason(
     "a gradient for each row costs a fourth matmul",

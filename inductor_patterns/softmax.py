@@ -7,7 +7,7 @@ import torch
 from torch._inductor.pattern_matcher import Match
 from torch.fx import Node
 
-from . import nodes, profit, softmax_patterns, softmax_savings
+from . import nodes, profit, reasons, softmax_patterns, softmax_savings
 from .nodes import value
 from .rule import Proposal, joint_rewrite
 
@@ -63,10 +63,17 @@ def _propose_forward(kernel: Callable[..., Any], match: Match) -> Proposal | Non
         result = nodes.after_narrowing(result)
     x = _before_relayout(x, dims[0])
     arguments = (x, dims[0], value(result).dtype, temperature)
+    objection = profit.objection([x], dims, result, softmax_savings.forward)
+    # Our softmax still gains when it must map its result, but log_softmax does not.
+    if (
+        kernel is fastops._log_softmax.default
+        and value(result).dtype == value(x).dtype
+        and profit.takes_fresh_pages(value(x))
+        and profit.is_spent_product(x, match.nodes)
+    ):
+        objection = reasons.OVERWRITES_PRODUCT
     return Proposal(
-        value(x),
-        lambda: nodes.replace(result, lambda call: call(kernel, *arguments)),
-        profit.objection([x], dims, result, softmax_savings.forward),
+        value(x), lambda: nodes.replace(result, lambda call: call(kernel, *arguments)), objection
     )
 
 
