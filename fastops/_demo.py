@@ -29,7 +29,7 @@ def run() -> None:
     device = "cuda" if gpu else "cpu"
     torch.manual_seed(0)
     model = _NextToken().to(device)
-    tokens = torch.randint(_VOCABULARY, (4096 if gpu else 256,), device=device)
+    tokens = torch.randint(_VOCABULARY, (4096 if gpu else 128,), device=device)
     print(f"Compiling log(softmax(head(embedding))) for {len(tokens)} tokens", end=" ")
     print(f"on {report.machine(device)['name']}, with and without fastops.")
 
