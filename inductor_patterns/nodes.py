@@ -103,8 +103,9 @@ def erase_if_dead(node: Node) -> None:
 
 def hint(size: int | torch.SymInt) -> int | None:
     """The size in the call being compiled; None if data decide it. Adds no guard."""
-    # The ragged size of a nested tensor has no hint at all.
-    return size if isinstance(size, int) else getattr(size.node, "hint", None)
+    found = size if isinstance(size, int) else getattr(size.node, "hint", None)
+    # The ragged size of a nested tensor has no hint, or one that is no number.
+    return found if isinstance(found, int) else None
 
 
 def hinted_shape(tensor: Tensor) -> list[int] | None:
