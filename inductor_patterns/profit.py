@@ -115,6 +115,10 @@ def is_in_memory(node: Node) -> bool:
     return node.target is not aten.convolution.default and (_is_opaque(node) or _is_stored(node))
 
 
+def _is_cast_for(node: Node, own: Sequence[Node]) -> bool:
+    return node.target is CAST and set(node.users) <= set(own)
+
+
 def _has_neighbour(x: Node, own: Sequence[Node]) -> bool:
     """Whether a kernel of Inductor's writes or reads `x` in the same pass, forward or backward."""
     source = _base(x)
@@ -123,7 +127,7 @@ def _has_neighbour(x: Node, own: Sequence[Node]) -> bool:
         and isinstance(node.meta.get("val"), torch.Tensor)
         and _is_backward(node) == _is_backward(own[0])
         and node not in own
-        and not (node.target is CAST and node is not source and set(node.users) <= set(own))
+        and (node is source or not _is_cast_for(node, own))
         for node in (source, *_readers(source))
     )
 
@@ -140,9 +144,7 @@ def is_spent_product(x: Node, own: Sequence[Node]) -> bool:
     """Whether `x` is a matmul's result that only `own` reads, so that Inductor can overwrite it."""
     source = _base(x)
     return _is_matmul(source) and all(
-        node in own
-        or node.target is aten.sym_size.int
-        or (node.target is CAST and set(node.users) <= set(own))
+        node in own or node.target is aten.sym_size.int or _is_cast_for(node, own)
         for node in _readers(source)
     )
 
