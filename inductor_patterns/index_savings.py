@@ -43,7 +43,9 @@ def _cpu_gain(terms: int, rows: int, outer: int, inner: int, job: Job) -> float:
     page_faults = size * 2e-4 if size >= profit.FRESH_PAGES and not job.has_base else 0
     elements = terms * outer * inner
     if config.cpp.dynamic_threads or parallel_num_threads() > 1:
-        adds = elements * 4e-4 if outer * inner >= 8 else 0
+        # An atomic add takes a thread 6 ns or more, of which only our vector adds save much.
+        per_element = max(6e-3 / parallel_num_threads(), 4e-4) if inner >= 8 else 4e-4
+        adds = elements * per_element if outer * inner >= 8 else 0
     else:
         # One thread needs no atomics. Its adds lag only out of cache, or one element at a time.
         lags = outer >= 64 if inner == 1 else size > 8 << 20

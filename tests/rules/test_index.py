@@ -202,6 +202,13 @@ def test_default_settings(device):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.parametrize(("threads", "kernels"), [(2, SUM), (16, [])])
+def test_few_threads_take_long_over_few_atomics(threads, kernels):
+    inputs = leaf(500, 256), indices(500, 200)
+    with torch._inductor.config.patch({"cpp.threads": threads}):
+        assert check(lambda x, index: x[index], *inputs, force=False).kernels == kernels
+
+
 @torch._inductor.config.patch({"cpp.threads": 1})
 def test_one_threads_plain_adds_are_left_while_they_hit_the_cache():
     def kernels(rows, width):
