@@ -1,6 +1,7 @@
 """Builds the arms of one case, checks their results, and times them."""
 
 import functools
+import gc
 import importlib.util
 import math
 from collections.abc import Callable, Sequence
@@ -104,6 +105,7 @@ def _copies(case: Case, device: str, count: int) -> dict[str, timing.Calls]:
 
 
 def peak_bytes(call: Callable[[], object]) -> int:
+    gc.collect()  # or an earlier case's tensors may count
     torch.cuda.reset_peak_memory_stats()
     call()
     return torch.cuda.max_memory_allocated()
