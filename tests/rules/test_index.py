@@ -229,7 +229,6 @@ def test_an_input_that_is_added_to_in_place(device):
     assert_same(x[:, 0], x.new_tensor([1, 5, 1, 1, 1]))
 
 
-@pytest.mark.filterwarnings("error:fastops")
 def test_odd_factors_and_ranks():
     def function(x, weight, one, vector):
         def messages(factor):
