@@ -58,6 +58,9 @@ struct NormalizeBackward : Powers {
   NormalizeBackward(const Order& order, double eps)
       : Powers({1, order.n, order.out_of_range}), powers(order), eps(eps) {}
   FASTOPS_INLINE V term(V x, V grad, V peak) const { return scaled(x, peak) * grad; }
+  FASTOPS_INLINE auto underflows(V x, V grad) const {
+    return (abs(x * grad) < Powers::kLeastTerm) & (x != 0) & (grad != 0);
+  }
   FASTOPS_INLINE V factor(V& peak, V total, V norm) const {
     const V along_result = total / scaled(norm, std::exchange(peak, norm));
     return norm < eps ? V{} : along_result;

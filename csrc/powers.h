@@ -26,6 +26,7 @@ class SmallPowers : public PlainSum<T> {
  public:
   using V = Vec<T>;
   static constexpr bool kMayLeaveRange = true;
+  static constexpr T kLeastTerm = std::numeric_limits<T>::min() / std::numeric_limits<T>::epsilon();
 
   explicit SmallPowers(const Order& order)
       : least_total_(order.n * kLeastTerm),
@@ -46,7 +47,7 @@ class SmallPowers : public PlainSum<T> {
     }
     return true;
   }
-  FASTOPS_INLINE auto underflows(V x) const { return (abs(x) < least_element_) & (x != 0); }
+  FASTOPS_INLINE auto underflows(V x, V) const { return (abs(x) < least_element_) & (x != 0); }
   void give_up() const { out_of_range_->store(true, std::memory_order_relaxed); }
 
   FASTOPS_INLINE V norm(V, V total, V) const {
@@ -65,8 +66,6 @@ class SmallPowers : public PlainSum<T> {
   FASTOPS_INLINE V share(V grad, V) const { return grad; }
 
  private:
-  static constexpr T kLeastTerm = std::numeric_limits<T>::min() / std::numeric_limits<T>::epsilon();
-
   T least_total_, least_element_;
   std::atomic<bool>* out_of_range_;
 };

@@ -38,7 +38,7 @@ struct PlainSum {
   // `finish` cancels the total, so short rows sum in double.
   static constexpr bool kCancels = false;
   // The sum is unscaled. Where `doubts(total)`, the elements are searched for one that
-  // `underflows(x)`, which calls `give_up()`. A lane of zeros so costs only a second look.
+  // `underflows(x, y)`, which calls `give_up()`. A lane of zeros so costs only a second look.
   static constexpr bool kMayLeaveRange = false;
   // A reducing op that wants its `peaks` too, and whose lanes go unread where it `ignores` them.
   // It may `score` each group of lanes once they are reduced, and still in cache.
@@ -198,14 +198,16 @@ class Reduction {
     const bool rows = layout_.is_rows();
     int64_t runs = rows ? task.lanes : layout_.n;
     int64_t length = rows ? layout_.n : task.lanes;
-    const int64_t step = rows ? layout_.x.inner : layout_.x.axis;
-    if (step == length) {
+    const int64_t x_step = rows ? layout_.x.inner : layout_.x.axis;
+    const int64_t y_step = rows ? layout_.y.inner : layout_.y.axis;
+    if (x_step == length && y_step == length) {
       length *= std::exchange(runs, 1);
     }
-    auto found = op_.underflows(Vec<T>{});
+    auto found = op_.underflows(Vec<T>{}, Vec<T>{});
     for (int64_t run = 0; run < runs; ++run) {
       for_each_vector<T>(0, length, [&](int64_t i, auto span) FASTOPS_LAMBDA {
-        found |= op_.underflows(load(task.x + run * step + i, span));
+        found |= op_.underflows(load(task.x + run * x_step + i, span),
+                                load(task.y + run * y_step + i, span));
       });
     }
     return any(found);

@@ -241,8 +241,7 @@ class Scores {
 
   static FASTOPS_INLINE V gradient(const Op& op, V x, V peak, V factor, V wanted) {
     const V height = op.height(x);
-    const V term =
-        sizeof(S) == 2 ? quick_exp(height - peak, op.unit) : exp((height - peak) * op.unit);
+    const V term = probability<S>(height - peak, op.unit);
     return kCaps ? (term * factor - wanted) * (1 - height * height) : term * factor - wanted;
   }
 

@@ -61,11 +61,11 @@ template <class T>
 inline constexpr T kRounder = T(1.5) * T(uint64_t{1} << kFractionBits<T>) + kExponentBias<T>;
 
 template <class V, size_t N>
-FASTOPS_INLINE V polynomial(V x, const std::array<Element<V>, N>& highest_first) {
-  V sum = splat(highest_first[0]);
+FASTOPS_INLINE V polynomial(V x, const std::array<Element<V>, N>& highest_first, Element<V> scale) {
+  V sum = splat(highest_first[0] * scale);
 #pragma GCC unroll 16
   for (size_t i = 1; i < N; ++i) {
-    sum = sum * x + highest_first[i];
+    sum = sum * x + highest_first[i] * scale;
   }
   return sum;
 }
@@ -76,50 +76,74 @@ FASTOPS_INLINE V power_of_two(V rounded) {
   return V(bits(rounded) << kFractionBits<Element<V>>);
 }
 
-// For x that cannot overflow, -inf and NaN. Results below the normal range are 0: subnormals would
-// cost a microcode assist each, and masked logits are full of them.
-template <class V>
+// What an exponential gives below the normal range. A subnormal number can cost a microcode assist,
+// and adds nothing to a sum that holds a 1, but a probability keeps its logarithm only that way.
+enum class Underflow { kToZero, kGradual };
+
+// A gradual exponential takes a power of two that is 2^kLift too large, times a polynomial that is
+// as much too small. That costs no instruction, and far below the subnormal range, as for a masked
+// logit, the power is still a plain 0.
+template <class T, Underflow U>
+inline constexpr int kLift = U == Underflow::kGradual ? std::numeric_limits<T>::digits + 8 : 0;
+
+template <class T, Underflow U>
+inline constexpr T kUnlift = 1 / T(uint64_t{1} << kLift<T, U>);
+
+// For x that cannot overflow, even when lifted, and for -inf and NaN.
+template <Underflow U = Underflow::kToZero, class V>
 FASTOPS_INLINE V exp(V x) {
   using T = Element<V>;
   using R = Real<T>;
-  x = max(splat(-kExponentBias<T> * std::numbers::ln2_v<T>), x);
-  const V rounded = x * std::numbers::log2e_v<T> + kRounder<T>;
-  const V k = rounded - kRounder<T>;
+  constexpr T kLifted = kRounder<T> + kLift<T, U>;
+  x = max(splat(-(kExponentBias<T> + kLift<T, U>)*std::numbers::ln2_v<T>), x);
+  const V rounded = x * std::numbers::log2e_v<T> + kLifted;
+  const V k = rounded - kLifted;
   const V r = x - k * R::kLn2High - k * R::kLn2Low;
-  return ((polynomial(r, R::kExp) * r + 1) * r + 1) * power_of_two(rounded);
+  constexpr T kOne = kUnlift<T, U>;
+  return ((polynomial(r, R::kExp, kOne) * r + kOne) * r + kOne) * power_of_two(rounded);
 }
 
 // exp(x * scale) on the same terms, a third cheaper. In float its relative error is
 // 1e-7 * (1 + |x * scale|), which log_softmax or a 16-bit result hides.
-template <class V>
+template <Underflow U = Underflow::kToZero, class V>
 FASTOPS_INLINE V quick_exp(V x, Element<V> scale) {
   if constexpr (std::is_same_v<Element<V>, double>) {
-    return exp(x * scale);
+    return exp<U>(x * scale);
   } else {
+    constexpr float kLowest = -(kExponentBias<float> + kLift<float, U>);
     const V t = x * (scale * std::numbers::log2e_v<float>);
 #if defined(__AVX512F__)
     // 2^r, fitted for the least relative error on [0, 1]; scalef takes the floor of t itself.
     constexpr std::array kExp2{0.00186712944f, 0.00901703165f, 0.0557999122f,
                                0.24016445f,    0.693151312f,   1.0f};
     const V r = _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-    const auto normal = _mm512_cmp_ps_mask(t, splat(-126.0f), _CMP_NLT_UQ);
-    return _mm512_maskz_scalef_ps(normal, polynomial(r, kExp2), t);
+    const auto in_range = _mm512_cmp_ps_mask(t, splat(kLowest + 1), _CMP_NLT_UQ);
+    return _mm512_maskz_scalef_ps(in_range, polynomial(r, kExp2, 1), t);
 #else
     // 2^r, fitted for the least relative error on |r| <= 1/2.
     constexpr std::array kExp2{0.00132647273f, 0.00967151277f, 0.0555073374f,
                                0.240222421f,   0.693146978f,   1.0f};
-    const V clamped = max(splat<float>(-kExponentBias<float>), t);
-    const V rounded = clamped + kRounder<float>;
-    return polynomial(clamped - (rounded - kRounder<float>), kExp2) * power_of_two(rounded);
+    constexpr float kLifted = kRounder<float> + kLift<float, U>;
+    const V clamped = max(splat(kLowest), t);
+    const V rounded = clamped + kLifted;
+    const V r = clamped - (rounded - kLifted);
+    return polynomial(r, kExp2, kUnlift<float, U>) * power_of_two(rounded);
 #endif
   }
 }
 
-// Makes any x fit for the functions above, which then overflow up to a factor of sqrt(2) early.
-template <class V>
+// exp(x * scale) for a result of type Out, which keeps what is subnormal.
+template <class Out, class V>
+FASTOPS_INLINE V probability(V x, Element<V> scale) {
+  constexpr Underflow U = Underflow::kGradual;
+  return sizeof(Out) == 2 ? quick_exp<U>(x, scale) : exp<U>(x * scale);
+}
+
+// Makes any x fit for the functions above, which then overflow up to 2^(kLift + 1/2) times early.
+template <Underflow U = Underflow::kToZero, class V>
 FASTOPS_INLINE V cap_exponent(V x) {
   using T = Element<V>;
-  return min(splat((kExponentBias<T> + 1) * std::numbers::ln2_v<T>), x);
+  return min(splat((kExponentBias<T> + 1 - kLift<T, U>)*std::numbers::ln2_v<T>), x);
 }
 
 // A positive, normal x as 2^k * fraction, with the fraction between sqrt(1/2) and sqrt(2).

@@ -31,9 +31,10 @@ struct Softmax : SumOfExp<T, sizeof(Out) == 2> {
   using V = Vec<T>;
   static constexpr bool kScalesTerms = true;
 
+  FASTOPS_INLINE V term(V x, V, V peak) const { return probability<Out>(x - peak, this->scale); }
   FASTOPS_INLINE V factor(V, V total, V) const { return 1 / total; }
   FASTOPS_INLINE V finish(V x, V y, V peak, V reciprocal) const {
-    return this->term(x, y, peak) * reciprocal;
+    return term(x, y, peak) * reciprocal;
   }
 };
 
@@ -69,7 +70,7 @@ struct WeightedSoftmax : SumOfExp<T, sizeof(Out) == 2> {
   }
   FASTOPS_INLINE V factor(V, V total, V weight) const { return weight / total; }
   FASTOPS_INLINE V finish(V x, V, V peak, V factor) const {
-    return this->scaled_exp(x - peak) * factor;
+    return probability<Out>(x - peak, 1) * factor;
   }
 };
 
@@ -93,9 +94,8 @@ struct LogSoftmaxBackward : PlainSum<T> {
 
   explicit LogSoftmaxBackward(double scale) : scale(scale) {}
   FASTOPS_INLINE V finish(V grad, V output, V, V total) const {
-    output = cap_exponent(output);
-    const V probability = sizeof(Out) == 2 ? quick_exp(output, 1) : exp(output);
-    return (grad - probability * total) * scale;
+    // A log-probability is far from where this overflows.
+    return (grad - probability<Out>(cap_exponent<Underflow::kGradual>(output), 1) * total) * scale;
   }
 
   T scale;

@@ -10,8 +10,12 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 # The high part has few enough bits that its product with any exponent is exact.
 _LN_2_HIGH = tl.constexpr(0.693359375)
 _LN_2_LOW = tl.constexpr(-2.1219444005469057e-4)
-# Adding this rounds a float32 to an integer, which then sits in the low bits as a biased exponent.
-_ROUNDER = tl.constexpr(1.5 * 2**23 + 127)
+# A power of two that is 2^_LIFT too large, times a polynomial that is as much too small, reaches
+# the subnormal numbers at no cost.
+_LIFT = tl.constexpr(32)
+_UNLIFT = tl.constexpr(2.0**-32)
+# Adding this rounds a float32 to an integer, which then sits in the low bits as a lifted exponent.
+_ROUNDER = tl.constexpr(1.5 * 2**23 + 127 + 32)
 
 
 class Options(NamedTuple):
@@ -24,22 +28,30 @@ class Options(NamedTuple):
 
 
 @triton.jit
+def quick_exp(x, scale):
+    """exp(x * scale), for a term of a sum. In float32, results below the normal range are 0."""
+    return tl.exp(x * scale) if x.dtype == tl.float64 else tl.exp2(x * (scale * _LOG2_E))
+
+
+@triton.jit
 def exp(x, scale, PRECISE: tl.constexpr):
-    """exp(x * scale). In float32, results below the normal range are 0."""
+    """exp(x * scale), down to the smallest subnormal number. It may overflow from 2^95 on."""
     if x.dtype == tl.float64:
         result = tl.exp(x * scale)
     elif PRECISE:
         # The hardware's exp2 is off by up to 2 ulp. This polynomial is that of the CPU kernels.
-        x = tl.maximum(x * scale, -127 / _LOG2_E, propagate_nan=tl.PropagateNan.ALL)
-        x = tl.minimum(x, 128 / _LOG2_E, propagate_nan=tl.PropagateNan.ALL)
+        x = tl.maximum(x * scale, (-127 - _LIFT) / _LOG2_E, propagate_nan=tl.PropagateNan.ALL)
+        x = tl.minimum(x, (128 - _LIFT) / _LOG2_E, propagate_nan=tl.PropagateNan.ALL)
         rounded = x * _LOG2_E + _ROUNDER
         k = rounded - _ROUNDER
         r = x - k * _LN_2_HIGH - k * _LN_2_LOW
-        series = ((0.0013814602 * r + 0.0083687153) * r + 0.0416683879) * r + 0.166665206
-        power_of_two = (rounded.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)
-        result = (((series * r + 0.499999934) * r + 1) * r + 1) * power_of_two
+        series = 0.0013814602 * _UNLIFT * r + 0.0083687153 * _UNLIFT
+        series = (series * r + 0.0416683879 * _UNLIFT) * r + 0.166665206 * _UNLIFT
+        series = ((series * r + 0.499999934 * _UNLIFT) * r + _UNLIFT) * r + _UNLIFT
+        result = series * (rounded.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)
     else:
-        result = tl.exp2(x * (scale * _LOG2_E))
+        root = quick_exp(x, 0.5 * scale)
+        result = root * root
     return result
 
 
@@ -57,7 +69,7 @@ def sqrt(x, PRECISE: tl.constexpr):
 @triton.jit
 def tanh(x, PRECISE: tl.constexpr):
     """Unless PRECISE, to 2e-7 absolute."""
-    decay = exp(tl.abs(x), -2.0, PRECISE)
+    decay = exp(tl.abs(x), -2.0, True) if PRECISE else quick_exp(tl.abs(x), -2.0)
     above, below = tl.where(x < 0, decay - 1, 1 - decay), 1 + decay
     if PRECISE:
         # Near 0 that cancels, and Lambert's continued fraction has converged after seven terms.
@@ -121,4 +133,5 @@ def scaled_power(factor, a, b, p, PRECISE: tl.constexpr):
     k = tl.minimum(tl.maximum(tl.floor(rounded * exponent + rest + 0.5), -LIMIT), LIMIT)
     r = high * exponent - k + low * exponent + rest
     half = tl.floor(k * 0.5)
-    return factor * _power_of_two(half) * exp(r, 1 / _LOG2_E, PRECISE) * _power_of_two(k - half)
+    power = exp(r, 1 / _LOG2_E, True) if PRECISE else quick_exp(r, 1 / _LOG2_E)
+    return factor * _power_of_two(half) * power * _power_of_two(k - half)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .arithmetic import divide, exp
+from .arithmetic import divide, exp, quick_exp
 from .reduction_plan import Reduction, empty_like, reduce, reduce_to_lanes
 
 
@@ -18,9 +18,9 @@ def height(x, options):
 
 
 @triton.jit
-def rescale(peak, top, options, PRECISE: tl.constexpr = True):
+def rescale(peak, top, options):
     # Equal infinities would subtract to NaN.
-    return tl.where(peak == top, 1.0, exp(peak - top, options.scale, PRECISE and options.PRECISE))
+    return tl.where(peak == top, 1.0, exp(peak - top, options.scale, options.PRECISE))
 
 
 @triton.jit
@@ -29,14 +29,14 @@ def exp_term(x, y, peak, options):
 
 
 @triton.jit
-def quick_term(x, y, peak, options):
+def quick_rescale(peak, top, options):
     # A logarithm hides the error of the quick exponential.
-    return rescale(x, peak, options, False)
+    return tl.where(peak == top, 1.0, quick_exp(peak - top, options.scale))
 
 
 @triton.jit
-def quick_rescale(peak, top, options):
-    return rescale(peak, top, options, False)
+def quick_term(x, y, peak, options):
+    return quick_rescale(x, peak, options)
 
 
 @triton.jit

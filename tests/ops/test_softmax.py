@@ -136,6 +136,34 @@ def test_temperature(backend, name, temperature, shape, dim):
     assert (actual[1] - exact[1]).norm() <= 2 * (stock[1] - exact[1]).norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=dtype_id)
+@pytest.mark.parametrize("shape", [(3, 1, 1), (1, 40, 1), (1, 9000, 1), (2, 5, 20)], ids=str)
+def test_subnormal_probabilities(backend, dtype, shape):
+    backend.require(dtype)
+    gap = 2 - math.log(torch.finfo(dtype).tiny)
+    x = torch.zeros(shape[0], shape[1] + 2, shape[2], dtype=dtype, device=backend.device)
+    x[:, 0], x[:, 1] = round(gap), -math.inf
+    target = x.new_zeros(shape[0], shape[2], dtype=torch.long)
+
+    def probabilities(softmax, logsumexp, log_softmax, cross_entropy, x):
+        x = x.detach().requires_grad_()
+        totals = (
+            logsumexp(x, 1),
+            -log_softmax(x, 1)[:, 0],
+            cross_entropy(x, target, reduction="sum"),
+        )
+        found = softmax(x, 1), *(torch.autograd.grad(total.sum(), x)[0] for total in totals)
+        return torch.stack(found)[:, :, 1:].detach().double() / torch.finfo(dtype).tiny
+
+    names = "softmax", "logsumexp", "log_softmax"
+    actual = probabilities(*(getattr(fastops, name) for name in names), fastops.cross_entropy, x)
+    stock = *(getattr(torch, name) for name in names), torch.nn.functional.cross_entropy
+    exact = probabilities(*stock, x.double())
+    assert 0 < exact.max() < 1
+    # A subnormal number's last place is that of the smallest normal one.
+    torch.testing.assert_close(actual, exact, rtol=0, atol=2 * torch.finfo(dtype).eps)
+
+
 def test_temperature_does_not_overflow(backend):
     x = torch.tensor([3e38, -3e38], device=backend.device)
     torch.testing.assert_close(fastops.log_softmax(x, 0, temperature=10), (x / 10).log_softmax(0))
