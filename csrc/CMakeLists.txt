@@ -37,8 +37,8 @@ function(add_kernels isa)
   install(TARGETS ${isa} DESTINATION _fastops_cpu)
 endfunction()
 
-# With few classes, its plain loops over the lanes take as long as those over the logits.
-set_source_files_properties(loss.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+# With few classes or columns, their plain loops over the labels and indices take as long as the rest.
+set_source_files_properties(loss.cpp grouping.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 add_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -74,7 +74,39 @@ std::tuple<Tensor, Tensor> group(Tensor index, int64_t rows, bool wraps,
   return {starts_tensor, order_tensor};
 }
 
+// Whether `is_bad(i)` for any i below `count`. A count is vectorised, and a search is not.
+template <class IsBad>
+bool any_below(int64_t count, IsBad is_bad) {
+  std::atomic<bool> found = false;
+  torch::stable::parallel_for(0, count, 4 * kElementsPerThread, [&](int64_t first, int64_t last) {
+    int64_t bad = 0;
+    for (int64_t i = first; i < last; ++i) {
+      bad += is_bad(i);
+    }
+    if (bad) {
+      found = true;
+    }
+  });
+  return found;
+}
+
 }  // namespace
+
+void check_grouping(const Tensor& starts_tensor, const Tensor& order_tensor) {
+  for (const Tensor* tensor : {&starts_tensor, &order_tensor}) {
+    STD_TORCH_CHECK(
+        tensor->scalar_type() == ScalarType::Long && tensor->dim() == 1 && tensor->is_contiguous(),
+        "fastops: the row starts and the order must be contiguous vectors of int64");
+  }
+  const auto* starts = static_cast<const int64_t*>(starts_tensor.const_data_ptr());
+  const auto* order = static_cast<const int64_t*>(order_tensor.const_data_ptr());
+  const int64_t rows = starts_tensor.numel() - 1, n = order_tensor.numel();
+  STD_TORCH_CHECK(rows >= 0 && starts[0] == 0 && starts[rows] <= n &&
+                      !any_below(rows, [=](int64_t row) { return starts[row] > starts[row + 1]; }),
+                  "fastops: the row starts must rise from 0 to at most ", n);
+  STD_TORCH_CHECK(!any_below(n, [=](int64_t k) { return (order[k] < 0) | (order[k] >= n); }),
+                  "fastops: the order must hold positions below ", n);
+}
 
 STABLE_TORCH_LIBRARY_IMPL(fastops, CPU, m) {
   m.impl("_group", TORCH_BOX(&group));

@@ -65,4 +65,7 @@ class Indices {
   std::optional<int64_t> skip_;
 };
 
+// Raises unless `starts` and `order` are a grouping that is safe to walk, as those of `_group` are.
+void check_grouping(const Tensor& starts, const Tensor& order);
+
 }  // namespace fastops

@@ -301,6 +301,7 @@ Tensor segment_sum(Tensor x, int64_t dim, Tensor starts, Tensor order, ScalarTyp
                    std::optional<Tensor> source, bool wraps, std::optional<Tensor> weight,
                    bool mean, std::optional<Tensor> base) {
   STD_TORCH_CHECK(dim >= 0 && dim < x.dim(), "fastops: bad dim ", dim);
+  check_grouping(starts, order);
   const int64_t n = x.size(dim), rows = starts.numel() - 1;
   STD_TORCH_CHECK(order.numel() == (source ? source->numel() : n) &&
                       (!weight || (weight->dim() == 2 && weight->size(0) == order.numel())),
@@ -326,6 +327,8 @@ Tensor segment_sum(Tensor x, int64_t dim, Tensor starts, Tensor order, ScalarTyp
   }
   const Slices slices = try_slice(x, dim).value();
   const int64_t heads = weight ? weight->size(1) : 1;
+  STD_TORCH_CHECK(heads > 0 && slices.inner % heads == 0, "fastops: a slice of ", slices.inner,
+                  " elements cannot have ", heads, " heads");
 
   const auto run = [&]<class In, class Out>(In, Out) {
     using T = Math<In>;

@@ -10,6 +10,12 @@ namespace fastops {
 // The most columns that are summed together.
 inline constexpr int64_t kMaxColumns = 4096;
 
+// The sum of no terms. Added to a base, only -0 leaves every number as it is, -0 too.
+template <class T>
+FASTOPS_INLINE Vec<T> no_terms() {
+  return -Vec<T>{};
+}
+
 // The terms of all segments, in the order in which they are added.
 template <class T>
 struct Terms {
@@ -100,7 +106,11 @@ class Summer {
                                   Span span, T* to) const {
     const Terms<T> terms = terms_;
     const In* x = x_ + column;
-    Vec<T> sums[kVectors]{};
+    Vec<T> sums[kVectors];
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) {
+      sums[i] = no_terms<T>();
+    }
     for (int64_t k = begin; k < end; ++k) {
       const In* row = x + terms.rows[k] * row_stride_;
       const In* later = x + terms.rows[std::min(k + ahead_, terms.count - 1)] * row_stride_;
@@ -191,15 +201,16 @@ class Writer {
         store(values + i, load(values + i) + load(base_ + at + i, span));
       });
     }
+    const Vec<T> zero = base_ ? no_terms<T>() : Vec<T>{};
     fill(out_ + at, 0, length, around_cache_,
-         [&](int64_t i, auto span) FASTOPS_LAMBDA { return load(values + i, span); });
+         [&](int64_t i, auto span) FASTOPS_LAMBDA { return load(values + i, span) + zero; });
   }
 
   FASTOPS_INLINE void write_zeros(int64_t at, int64_t length) {
     if (length < kRun / 4) {
       T* to = claim(at, length);
       for (int64_t i = 0; i < length; i += kWidth<T>) {
-        store(to + i, Vec<T>{});
+        store(to + i, no_terms<T>());
       }
     } else if (base_) {
       std::copy_n(base_ + at, length, out_ + at);

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from . import launcher, tiling
 from .arithmetic import Options
+from .checks import require
 from .layout import merge_axes
 
 _AS_RESULT = tl.constexpr(-1)  # an operand that is laid out as the result is
@@ -80,6 +81,10 @@ def _plan(
     device: int,
 ) -> launcher.Launch:
     """`operands` holds the shape, strides, dtype and misalignment of each."""
+    for own, *_ in operands:
+        pairs = zip(own[::-1], shape[::-1], strict=False)
+        fits = len(own) <= len(shape) and all(size in (1, whole) for size, whole in pairs)
+        require(fits, "an operand does not broadcast")
     expanded = [
         [0] * (len(shape) - len(own)) + [s * (size > 1) for size, s in zip(own, steps, strict=True)]
         for own, steps, _, _ in operands

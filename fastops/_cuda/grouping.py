@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from .checks import check_indices, require
 from .indices import as_row, assert_in_range, bind, take_turn
 from .launcher import VECTOR_BYTES, Launch
 
@@ -191,6 +192,8 @@ def _plan(
 
 
 def group(index: Tensor, rows: int, wraps: bool, skip: int | None) -> tuple[Tensor, Tensor]:
+    check_indices(index)
+    require(rows >= 0, "the number of rows must not be negative")
     n, device = index.size(0), index.get_device()
     starts = index.new_empty(rows + 1, dtype=torch.int64)
     if n == 0:

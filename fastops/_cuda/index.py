@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from .checks import check_indices, require
 from .grouping import group
 from .indices import as_row, assert_in_range, bind, take_turn
 from .launcher import VECTOR_BYTES, Launch
@@ -52,6 +53,10 @@ def _plan(
 
 
 def edge_dot(a: Tensor, a_index: Tensor, b: Tensor, b_index: Tensor) -> Tensor:
+    check_indices(a_index)
+    check_indices(b_index)
+    is_alike = a.dim() == 3 and (a.shape[1:], a.dtype) == (b.shape[1:], b.dtype)
+    require(is_alike and a_index.shape == b_index.shape, "the inputs differ in shape or dtype")
     edges, device = a_index.size(0), a.get_device()
     out = a.new_empty(edges, a.size(1))
     if out.numel():

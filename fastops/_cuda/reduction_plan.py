@@ -11,6 +11,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from . import launcher, reduction, tiling
+from .checks import check_dim, require
 from .launcher import VECTOR_BYTES
 from .layout import Layout, fold
 
@@ -174,6 +175,12 @@ def reduce(
     """Fills the contiguous `out`. `y` has the shape and dtype of `x`; `per_lane` is contiguous."""
     if out.numel() == 0:
         return out
+    check_dim(x, dim)
+    if y is not None:
+        require(y.shape == x.shape and y.dtype == x.dtype, "the inputs differ in shape or dtype")
+    if per_lane is not None:
+        fits = per_lane.numel() * x.size(dim) == x.numel()
+        require(fits, "the values for the lanes do not match the input")
     device = x.get_device()
     x_at = x.data_ptr()
     y_at, y_strides = (x_at, None) if y is None else (y.data_ptr(), y.stride())

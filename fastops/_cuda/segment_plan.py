@@ -10,6 +10,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from . import launcher, segments
+from .checks import check_dim, require
 from .indices import bind
 from .launcher import VECTOR_BYTES
 from .layout import Strides, merge_axes
@@ -91,18 +92,41 @@ def _describe(tensor: Tensor) -> Any:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES
 
 
+def _check(operands: tuple[Any, ...], dim: int, dtype: torch.dtype) -> None:
+    x, starts, order, source, weight, base = operands
+    require(
+        all(
+            (len(t.shape), t.dtype) == (1, torch.int64) and (t.shape[0] < 2 or t.strides == (1,))
+            for t in (starts, order)
+        ),
+        "the row starts and the order must be contiguous vectors of int64",
+    )
+    require(
+        order.shape == (source.shape if source else x.shape[dim : dim + 1])
+        and (not source or source.dtype in (torch.int32, torch.int64))
+        and (not weight or weight.shape[:-1] == order.shape),
+        "the groups do not match the input",
+    )
+    inner, heads = math.prod(x.shape[dim + 1 :]), weight.shape[1] if weight else 1
+    require(heads > 0 and inner % heads == 0, f"{inner} elements cannot have {heads} heads")
+    shape = (*x.shape[:dim], starts.shape[0] - 1, *x.shape[dim + 1 :])
+    is_alike = not base or (base.shape, base.dtype) == (shape, dtype)
+    require(is_alike, "the base does not match the result")
+
+
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    operands: tuple[Any, ...],
+    described: tuple[Any, ...],
     dim: int,
-    rows: int,
-    terms: int,
     dtype: torch.dtype,
     wraps: bool,
     mean: bool,
     device: int,
 ) -> _Plan | None:
-    x, source, weight, _ = (operand and _Operand(*operand) for operand in operands)
+    operands = tuple(operand and _Operand(*operand) for operand in described)
+    _check(operands, dim, dtype)
+    x, starts, order, source, weight, _ = operands
+    rows, terms = starts.shape[0] - 1, order.shape[0]
     sides = [
         merge_axes(x.shape[side], [x.strides[side]]) or [(1, [0])]
         for side in (slice(dim), slice(dim + 1, None))
@@ -138,15 +162,15 @@ def _plan(
         VECTOR=vector,
         WRAPS=wraps,
         MEAN=mean,
+        PIECES_CHECK=max(rows, terms) < 4 * anchors * tiles * segments.CHECKED.value,
         MATH=tl.float64 if dtype == torch.float64 else tl.float32,
         TOTAL=tl.float32 if x.dtype.itemsize == 2 else tl.float64,
         INDEX=tl.int32 if max(extents) < 2**30 else tl.int64,
     )
-    shared = {"rows": rows, "chunk": chunk, "columns": columns, "K": constants}
+    shared = {"rows": rows, "sources": terms, "chunk": chunk, "columns": columns, "K": constants}
     shared["inner"] = inner if outer > 1 else None
     arguments = shared | {
         "n": n,
-        "sources": terms,
         "anchors": anchors,
         "tasks": tasks,
         "x_strides": tuple(strides),
@@ -171,13 +195,16 @@ def segment_sum(
     mean: bool,
     base: Tensor | None,
 ) -> Tensor:
+    check_dim(x, dim)
+    require(starts.numel() > 0, "the row starts must not be empty")
     shape, device = list(x.shape), x.get_device()
     shape[dim] = starts.size(0) - 1
     base = None if base is None else base.contiguous()
-    operands = tuple([None if t is None else _describe(t) for t in (x, source, weight, base)])
+    tensors = x, starts, order, source, weight, base
+    operands = tuple([None if t is None else _describe(t) for t in tensors])
     if not all(shape):
         return x.new_empty(shape, dtype=dtype)
-    plan = _plan(operands, dim, shape[dim], order.size(0), dtype, wraps, mean, device)
+    plan = _plan(operands, dim, dtype, wraps, mean, device)
     if plan is None:
         x = x.contiguous()
         return segment_sum(x, dim, starts, order, dtype, source, wraps, weight, mean, base)
@@ -185,7 +212,7 @@ def segment_sum(
     out, pieces = x.new_empty(shape, dtype=dtype), None
     if plan.add_pieces:
         pieces = x.new_empty(plan.pieces, dtype=torch.promote_types(dtype, torch.float32))
-    plan.sum_segments.on(device, x, starts, order, source, weight, base, out, pieces)
+    plan.sum_segments.on(device, *tensors, out, pieces)
     if plan.add_pieces:
-        plan.add_pieces.on(device, starts, base, out, pieces)
+        plan.add_pieces.on(device, starts, order, base, out, pieces)
     return out

@@ -19,6 +19,8 @@ from .indices import as_row, assert_in_range, take_turn
 
 # Edge counts change from call to call, and must not cause a compile.
 _VARYING = ["rows", "n", "anchors", "chunk", "tasks", "sources"]
+# The indices that a program checks at a time.
+CHECKED = tl.constexpr(128)
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Constants:
     VECTOR: int
     WRAPS: bool
     MEAN: bool
+    PIECES_CHECK: bool  # `add_pieces` checks the grouping, while it waits for the sums
     MATH: tl.dtype
     TOTAL: tl.dtype
     INDEX: tl.dtype
@@ -113,7 +116,9 @@ def _store_rows(result, column, row, live, total, length, K: tl.constexpr):
     outer, within = _split(column, inner)
     offset = (outer * rows + row) * (columns if inner is None else inner) + within
     if base is not None:
-        total += tl.load(base + offset, mask).to(K.MATH)
+        # Adding 0 to an untouched row would turn its -0 into +0.
+        before = tl.load(base + offset, mask).to(K.MATH)
+        total = tl.where(length > 0, before + total, before)
     tl.store(out + offset, total, mask)
 
 
@@ -168,14 +173,24 @@ def _sum_sparse_rows(terms, result, column, starts, chunk, first, step, rows, K:
 
 
 @triton.jit
-def _check_sources(source, stride, sources, n, task, tasks, K: tl.constexpr):
+def _check_indices(index, stride, count, limit, task, tasks, WRAPS: tl.constexpr):
     """A task's share. To check on the way, Triton would walk the terms a second time."""
-    BLOCK: tl.constexpr = 128
-    for first in range(task.to(tl.int64) * BLOCK, sources, tasks.to(tl.int64) * BLOCK):
-        position = first + tl.arange(0, BLOCK)
-        live = position < sources
-        _, exists = as_row(tl.load(source + position * stride, live, 0), live, n, K.WRAPS)
+    for first in range(task.to(tl.int64) * CHECKED, count, tasks.to(tl.int64) * CHECKED):
+        position = first + tl.arange(0, CHECKED)
+        live = position < count
+        _, exists = as_row(tl.load(index + position * stride, live, 0), live, limit, WRAPS)
         assert_in_range(exists == live)
+
+
+@triton.jit
+def _check_grouping(starts, order, rows, terms):
+    """A program's share."""
+    task, tasks = tl.program_id(0), tl.num_programs(0)
+    _check_indices(order, 1, terms, terms, task, tasks, False)
+    for first in range(task.to(tl.int64) * CHECKED, rows, tasks.to(tl.int64) * CHECKED):
+        row = first + tl.arange(0, CHECKED)
+        begin, end = tl.load(starts + row, row < rows, 0), tl.load(starts + row + 1, row < rows, 0)
+        assert_in_range((begin >= 0) & (begin <= end) & (end <= terms))
 
 
 @triton.jit
@@ -230,7 +245,9 @@ def sum_segments(
             _sum_rows(terms, result, column, starts, chunk, row, row < rows, K)
     if source is not None:  # noqa: SIM102  (the first test is the compiler's)
         if tile == 0:
-            _check_sources(source, source_stride, sources, n, task, tasks, K)
+            _check_indices(source, source_stride, sources, n, task, tasks, K.WRAPS)
+    if not K.PIECES_CHECK:
+        _check_grouping(starts, order, rows, sources)
 
 
 @triton.jit
@@ -249,8 +266,9 @@ def _add_pieces(
 
 @triton.jit(do_not_specialize=_VARYING)
 def add_pieces(
-    starts, base, out, pieces, rows, chunk, columns, inner, K: tl.constexpr, OVERLAPS: tl.constexpr
-):
+    starts, order, base, out, pieces, rows, sources, chunk, columns, inner, K: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+):  # fmt: skip
     """One program for each anchor and tile of columns, of which few have work."""
     NARROW: tl.constexpr = min(8, K.COLUMNS)
     SHARES: tl.constexpr = K.COLUMNS // NARROW
@@ -260,7 +278,9 @@ def add_pieces(
     result, tiles = (out, base, rows, columns, inner), tl.cdiv(columns, K.COLUMNS)
     anchor = (tl.program_id(0) // tiles).to(K.INDEX)
     column = (tl.program_id(0) % tiles).to(K.INDEX) * K.COLUMNS
-    # `sum_segments` has waited for `starts` already.
+    # `sum_segments` has waited for the grouping already.
+    if K.PIECES_CHECK:
+        _check_grouping(starts, order, rows, sources)
     start, stop, row = _row_at(starts, rows, anchor * chunk)
     first, last = tl.cdiv(start, chunk).to(K.INDEX), tl.cdiv(stop, chunk).to(K.INDEX)
     # The first anchor adds a few pieces. For many, the first anchors share the columns.
