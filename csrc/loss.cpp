@@ -53,7 +53,7 @@ void check_upstream(const Tensor& upstream, const Tensor& table) {
 double read_number(const Tensor& number) {
   const bool is_double = number.scalar_type() == ScalarType::Double;
   STD_TORCH_CHECK(number.numel() == 1 && (is_double || number.scalar_type() == ScalarType::Float),
-                  "fastops: the divisor must be one float32 or float64");
+                  "fastops: a divisor, scale or cap must be one float32 or float64");
   const void* data = number.const_data_ptr();
   return is_double ? *static_cast<const double*>(data) : *static_cast<const float*>(data);
 }
@@ -121,8 +121,14 @@ Tensor score_backward(Tensor x, int64_t dim, Tensor target, Weight weight, int64
 }
 
 Tensor score_rows_(Tensor x, Tensor target, Weight weight, int64_t ignore_index, double smoothing,
-                   double scale, std::optional<double> cap, std::optional<Tensor> upstream) {
+                   double scale, std::optional<double> cap, std::optional<Tensor> scale_and_cap,
+                   std::optional<Tensor> upstream) {
   STD_TORCH_CHECK(x.dim() == 2 && x.stride(1) == 1, "fastops: the logits must be rows");
+  if (scale_and_cap) {
+    STD_TORCH_CHECK(scale_and_cap->numel() == 2, "fastops: scale_and_cap must hold two numbers");
+    scale = read_number(torch::stable::select(*scale_and_cap, 0, 0));
+    cap = read_number(torch::stable::select(*scale_and_cap, 0, 1));
+  }
   const LossOptions options{ignore_index, smoothing, scale, cap};
   Tensor table = (cap ? make_table<true> : make_table<false>)(x, 1, target, weight, options);
   if (upstream) {

@@ -11,6 +11,8 @@ from ._ops.norm import normalize, p_norm
 from ._ops.softmax import log_softmax, logsumexp, softmax
 from ._switches import disable, enable
 
+__version__ = "0.1.0"
+
 __all__ = [
     "bias_add",
     "bias_grad",

@@ -36,14 +36,14 @@ def _with_rules(compile_main: Callable[..., Any]) -> Callable[..., Any]:
             from torch._inductor import config
             from torch._inductor.virtualized import V
 
-            from ._passes import chained_passes
+            from ._passes import chained_passes, under
 
             call = signature.bind(*args, **kwargs)
             inputs = call.arguments["example_inputs_"]
             # An AOTInductor package must run in a process that has no fastops.
             passes = {} if V.aot_compilation else chained_passes(_switches.settings(), inputs)
-            # The backward is compiled later, outside this call, and needs the same cache key.
-            call.arguments["inner_compile"] = config.patch(passes)(call.arguments["inner_compile"])
+            if passes:
+                call.arguments["inner_compile"] = under(passes, call.arguments["inner_compile"])
             # A hit in AOTAutograd's cache runs no rule. Inductor's, which follows them, still hits.
             uncached = autograd_config.patch(_NO_AUTOGRAD_CACHE if decisions.are_wanted() else {})
         except Exception as error:

@@ -8,7 +8,7 @@ import torch
 
 from inductor_patterns import RULES
 
-from . import _cpu, _switches
+from . import __version__, _cpu, _switches
 
 
 def _gpu(device: int) -> str:
@@ -20,7 +20,7 @@ def run() -> None:
     settings = _switches.settings()
     tritons = importlib.metadata.packages_distributions().get("triton", [])
     facts = {
-        "fastops": [importlib.metadata.version("torch-fastops")],
+        "fastops": [__version__],
         "torch": [str(torch.__version__)],
         "Triton": [importlib.metadata.version(name) for name in tritons],
         "CUDA": [torch.version.cuda] if torch.version.cuda else [],

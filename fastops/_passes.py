@@ -2,19 +2,23 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.fx import Graph
+from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch._inductor.utils import get_donated_idxs
+from torch.fx import Graph, GraphModule
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 import inductor_patterns
-from inductor_patterns import Settings
-from inductor_patterns.nodes import hint
+from inductor_patterns import Settings, saved
+from inductor_patterns.nodes import hint, is_tangent
 from inductor_patterns.rule import Stage, apply_rules
 
 from . import _cpu
@@ -33,35 +37,94 @@ def _code_digest() -> str:
     return digest.hexdigest()
 
 
+def _has_backward(graph: Graph) -> bool:
+    return any(map(is_tangent, graph.find_nodes(op="placeholder")))
+
+
 # Frozen, because torch 2.11 pickles the pre-grad pass itself into the cache key.
 @dataclass(frozen=True)
 class _Chain(CustomGraphPass):
     theirs: tuple[Any, ...]
     stage: Stage
     settings: Settings
-    code: str
-    sizes: tuple[int, ...]
+    key: tuple[Any, ...]
 
     def __call__(self, graph: Graph) -> None:
         for custom_pass in self.theirs:
             custom_pass(graph)
-        apply_rules(graph, self.stage, self.settings)
+        if self.stage is Stage.PRE_GRAD or not _has_backward(graph):
+            apply_rules(graph, self.stage, self.settings)
 
     def uuid(self) -> Any:
         # A user's pass without a uuid turns caching off, as it does without us.
         theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.theirs]
-        return (*theirs, self.code, repr(self.settings), self.sizes) if all(theirs) else None
+        return (*theirs, repr(self.settings), *self.key) if all(theirs) else None
 
 
-def chained_passes(settings: Settings, inputs: Sequence[Any]) -> dict[str, CustomGraphPass]:
+@dataclass(frozen=True)
+class _Partitioner(CustomPartitionerFn):
+    """Applies the rules to a graph with a backward, since they need to know what it would save."""
+
+    theirs: CustomPartitionerFn | None
+    settings: Settings
+
+    def __call__(
+        self, gm: GraphModule, joint_inputs: Sequence[object], **options: Any
+    ) -> tuple[GraphModule, GraphModule]:
+        def partition(joint: GraphModule) -> tuple[GraphModule, GraphModule]:
+            stable_topological_sort(joint.graph)
+            joint.recompile()
+            split: Any = self.theirs or min_cut_rematerialization_partition
+            return split(joint, joint_inputs, **options)
+
+        if not _has_backward(gm.graph):
+            return partition(gm)
+        rewrite = functools.partial(apply_rules, stage=Stage.JOINT, settings=self.settings)
+        return saved.rewrite_and_partition(gm, rewrite, partition, options["num_fwd_outputs"])
+
+    def uuid(self) -> Any:
+        return self.theirs.uuid() if self.theirs else "fastops"
+
+
+def _is_plain_subclass(value: Any) -> bool:
+    """In a graph's first run, torch refuses to hand one of these to any custom op."""
+    if not isinstance(value, torch.Tensor) or is_traceable_wrapper_subclass(value):
+        return False
+    kind = type(value.data if isinstance(value, torch.nn.Parameter) else value)
+    return kind not in (torch.Tensor, torch._subclasses.FakeTensor)
+
+
+def chained_passes(settings: Settings, inputs: Sequence[Any]) -> dict[str, Any]:
     """The config entries to patch in."""
+    settings = settings._replace(has_subclass=any(map(_is_plain_subclass, inputs)))
     # Rules decide by the hints of dynamic sizes, which torch's keys leave out. A cached decision
     # serves only sizes within a factor of four.
     hints = (hint(size) or 0 for size in inputs if isinstance(size, torch.SymInt))
-    sizes = tuple(size.bit_length() // 2 for size in hints)
-    passes: dict[str, CustomGraphPass] = {}
+    key = _code_digest(), tuple(size.bit_length() // 2 for size in hints)
+    passes: dict[str, Any] = {
+        "custom_partitioner_fn": _Partitioner(config.custom_partitioner_fn, settings)
+    }
     for hook, stage in _HOOKS.items():
         theirs = getattr(config, hook) or ()
         theirs = tuple(theirs) if isinstance(theirs, list | tuple) else (theirs,)
-        passes[hook] = _Chain(theirs, stage, settings, _code_digest(), sizes)
+        passes[hook] = _Chain(theirs, stage, settings, key)
     return passes
+
+
+def under(passes: dict[str, Any], inner_compile: Callable[..., Any]) -> Callable[..., Any]:
+    """The backward is compiled later than the forward, and needs the same passes in its key."""
+
+    @functools.wraps(inner_compile)
+    def compile_graph(gm: GraphModule, *args: Any, **options: Any) -> Any:
+        donated, patch = get_donated_idxs(), dict(passes)
+        if donated and gm.meta.get(saved.KEEPS_SAVED):
+            donated.clear()
+        if donated and options.get("is_backward"):
+            # Torch's key leaves out which saved tensors the backward may overwrite, and unlike
+            # programs can share one backward once their losses are fused.
+            joint = passes["joint_custom_post_pass"]
+            patch["joint_custom_post_pass"] = replace(joint, key=(*joint.key, tuple(donated)))
+        with config.patch(patch):
+            return inner_compile(gm, *args, **options)
+
+    return compile_graph

@@ -12,6 +12,11 @@ _forced: set[str] = set()
 
 def _resolve(names: Sequence[str], source: str) -> set[str]:
     for name in names:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"{source}: each rule's name is an argument of its own, as in {source}(*names), "
+                f"but one argument is {name!r}"
+            )
         if name != "all" and name not in RULES:
             raise ValueError(f"{source}: unknown rule {name!r}; the rules are {', '.join(RULES)}")
     return set(RULES if "all" in names else names)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 # Each rule's name, and the module whose `REWRITES` holds it, in the order of applying.
 RULES = {
-    "log_of_softmax": "log_of_softmax",
     "linear_cross_entropy": "loss",
     "cross_entropy": "loss",
+    "log_of_softmax": "log_of_softmax",
     "gather_scatter": "index",
     "index_add": "index",
     "log_softmax": "softmax",
@@ -28,6 +28,7 @@ NO_INDEX = -(2**62)
 class Settings(NamedTuple):
     enabled: tuple[str, ...]
     forced: tuple[str, ...]
+    has_subclass: bool = False  # an input is of a subclass that torch will not hand to our kernels
 
 
 _warned: set[str] = set()

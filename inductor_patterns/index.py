@@ -11,7 +11,7 @@ import torch
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunctionVarArgs, Match, PatternExpr
 from torch.fx import Node
 
-from . import index_forms, index_savings, nodes, profit
+from . import index_forms, index_savings, nodes, profit, reasons, saved
 from .index_forms import Gather, Scatter, before_reshapes
 from .nodes import HALVES, value
 from .rule import Proposal, joint_rewrite
@@ -90,51 +90,61 @@ def _merged(node: Node, first: int, last: int, call: Call) -> Node:
     return call(aten.reshape.default, node, [nodes.count(node, span, call) for span in spans])
 
 
-def _weight(gather: Gather, dim: int, call: Call) -> Node | None:
-    """Edges by heads."""
-    dtype = torch.promote_types(value(gather.x).dtype, torch.float32)
-    trailing = value(gather.x).dim() - dim - 1
-    weights = list(gather.weights)
-    if not weights:
-        return None
-    if len(weights) > 1:
-        weights = [nodes.cast(weight, dtype, call) for weight in weights]
+def _weight(scatter: Scatter, gather: Gather | None, order: Node, call: Call) -> Node | None:
+    """Edges by heads. A number multiplies each term too: it would turn an empty sum into -0."""
+    dtype = torch.promote_types(value(scatter.base).dtype, torch.float32)
+    scale = scatter.scale * (gather.scale if gather else 1)
+    if gather is None or not gather.weights:
+        if scale == 1:
+            return None
+        one = call(aten.full.default, [1, 1], scale, dtype=dtype, device=value(order).device)
+        return call(aten.expand.default, one, [nodes.size(order, 0, call), 1])
+    trailing = value(gather.x).dim() - scatter.dim - 1
+    weights: list[Any] = [*gather.weights]
+    if len(weights) > 1 or scale != 1:
+        weights = [nodes.cast(weight, dtype, call) for weight in weights] + [scale] * (scale != 1)
     product = functools.reduce(lambda a, b: call(aten.mul.Tensor, a, b), weights)
     rank = value(product).dim()
     heads = nodes.count(product, range(max(rank - trailing, 0), rank), call)
     return call(aten.reshape.default, product, [-1, heads])
 
 
+def _count(scatter: Scatter, term: float, starts: Node, call: Call) -> Node:
+    """The sum, where every term is the same number."""
+    wide = torch.promote_types(value(scatter.base).dtype, torch.float32)
+    ends, begins = (call(aten.slice.Tensor, starts, 0, *span) for span in [(1, None), (0, -1)])
+    counts, base = call(aten.sub.Tensor, ends, begins), nodes.cast(scatter.base, wide, call)
+    total = call(aten.add.Tensor, base, call(aten.mul.Tensor, nodes.cast(counts, wide, call), term))
+    return call(aten.where.self, call(aten.gt.Scalar, counts, 0), total, base)
+
+
 def _sum(scatter: Scatter, gather: Gather | None, result: Node, call: Call) -> Node:
     dim, dtype = scatter.dim, value(result).dtype
-    wide = torch.promote_types(value(scatter.base).dtype, torch.float32)
-    base = None if index_forms.constant(scatter.base) == 0 else scatter.base
-    scale = scatter.scale * (gather.scale if gather else 1)
     starts, order = _group(scatter, result, call)
+    term = index_forms.constant(scatter.values)
+    if term is not None and math.isfinite(term) and value(result).dim() == 1:
+        return nodes.cast(_count(scatter, scatter.scale * term, starts, call), dtype, call)
 
-    count = index_forms.constant(scatter.values)
-    if count is not None and math.isfinite(count) and value(result).dim() == 1:
-        ends, begins = (call(aten.slice.Tensor, starts, 0, *span) for span in [(1, None), (0, -1)])
-        total, scale = call(aten.sub.Tensor, ends, begins), scale * count
-        total = nodes.cast(total, wide, call)
+    lookup: tuple[Node | None, bool] = None, False
+    if gather:
+        x, lookup = nodes.before_widening(gather.x), (_flat(gather.index, call), gather.wraps)
     else:
-        lookup: tuple[Any, ...]
-        if gather:
-            x, source = nodes.before_widening(gather.x), _flat(gather.index, call)
-            lookup = source, gather.wraps, _weight(gather, dim, call)
-        else:
-            x, lookup = nodes.before_widening(scatter.values), (None, False, None)
-            x = _merged(x, dim, dim + 1 + value(x).dim() - value(result).dim(), call)
-        # The kernel goes between 16 bits and 32, but not from one 16-bit dtype to the other.
-        if scale == 1 and (value(x).dtype == dtype or {value(x).dtype, dtype} != set(HALVES)):
-            return call(
-                fastops._segment_sum.default, x, dim, starts, order, dtype, *lookup, False, base
-            )
-        total = call(
-            fastops._segment_sum.default, x, dim, starts, order, wide, *lookup, False, None
-        )
-    total = total if scale == 1 else call(aten.mul.Tensor, total, scale)
-    return nodes.cast(total if base is None else call(aten.add.Tensor, total, base), dtype, call)
+        x = nodes.before_widening(scatter.values)
+        x = _merged(x, dim, dim + 1 + value(x).dim() - value(result).dim(), call)
+    # The kernel goes between 16 bits and 32, but not from one 16-bit dtype to the other.
+    sum_dtype = torch.float32 if {value(x).dtype, dtype} == set(HALVES) else dtype
+    base = None if index_forms.is_zeros(scatter.base) else nodes.cast(scatter.base, sum_dtype, call)
+    rest = *lookup, _weight(scatter, gather, order, call), False, base
+    total = call(fastops._segment_sum.default, x, dim, starts, order, sum_dtype, *rest)
+    return nodes.cast(total, dtype, call)
+
+
+def _reads_what_stock_does_not_save(root: Node, gather: Gather | None) -> bool:
+    """Stock's backward has the gathered slices, and ours would need what they came from."""
+    if gather is None or not nodes.is_backward(root):
+        return False
+    sources = nodes.before_widening(gather.x), before_reshapes(gather.index)
+    return not all(map(saved.may_save, sources))
 
 
 def _propose(gathers: bool, match: Match) -> Proposal | None:
@@ -146,7 +156,7 @@ def _propose(gathers: bool, match: Match) -> Proposal | None:
     gather = index_forms.as_gather(scatter.values, scatter.dim) if gathers and is_flat else None
     if gathers and gather is None:
         return None
-    has_base = index_forms.constant(scatter.base) != 0
+    has_base = not index_forms.is_zeros(scatter.base)
     result = root if has_base else nodes.after_narrowing(root)
     is_free = gather or index_forms.constant(scatter.values) is not None
     terms = nodes.before_widening(scatter.values)
@@ -160,10 +170,13 @@ def _propose(gathers: bool, match: Match) -> Proposal | None:
         gathers=gathers,
         is_unfused=not (is_free or profit.is_in_memory(terms)),
     )
+    objection = index_savings.objection(job)
+    if objection is None and _reads_what_stock_does_not_save(root, gather):
+        objection = reasons.SAVES_A_COPY
     return Proposal(
         value(scatter.values),
         lambda: nodes.replace(result, functools.partial(_sum, scatter, gather, result)),
-        index_savings.objection(job),
+        objection,
     )
 
 

@@ -1,5 +1,6 @@
 """Recognises the many ATen spellings of gathering slices, and of adding them by index."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -66,7 +67,7 @@ def _is_one(size: int | torch.SymInt) -> bool:
 
 
 def _is_finite(scale: Any) -> bool:
-    """Whether it can multiply the sums, of which some are empty, in place of their terms."""
+    """Whether it is a number that a float32 weight can hold."""
     return isinstance(scale, int | float) and abs(scale) <= torch.finfo(torch.float32).max
 
 
@@ -85,6 +86,11 @@ def constant(node: Node) -> Any:
         node = _source(node)
     filler = node.args[1] if node.target is aten.full.default else None
     return filler if isinstance(filler, int | float) else None
+
+
+def is_zeros(node: Node) -> bool:
+    filler = constant(node)
+    return filler == 0 and math.copysign(1, filler) > 0
 
 
 def _lone_index(indices: Sequence[Node | None]) -> tuple[int, Node] | None:
@@ -186,6 +192,8 @@ def as_gather(node: Node, dim: int) -> Gather | None:
     operands: Any = [(node.args[0], None)] if node.target in (CAST, *_RESHAPES, *_REPEATS) else []
     if node.target in _PRODUCTS:
         operands = [(node.args[0], node.args[1]), (node.args[1], node.args[0])]
+    if node.target in (CAST, *_PRODUCTS) and nodes.must_round(value(node)):
+        return None
     for operand, factor in operands:
         if not nodes.has_kernel(operand) or not has_shape(operand, value(node).shape):
             continue

@@ -1,111 +1,227 @@
-"""`log(softmax(x))` becomes `log_softmax(x)` before autograd, so that its gradient is stable too.
+"""Makes `log(softmax(x))` stable: no logarithm is taken of a probability, and none divides.
 
-The replacement is torch's own op, which every transform understands. The `log_softmax` rule then
-decides whether our kernel runs it.
+The value, the gradient and the tangent each use an identity that holds without the others.
+What they leave is how Inductor spells log_softmax, so that rule decides whether our kernels run.
 """
 
-import torch
-import torch.nn.functional as F
-from torch._inductor.pattern_matcher import CallFunctionVarArgs, CallMethodVarArgs, Match
-from torch.fx import Node
-from torch.fx.node import Target
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
-from . import reasons
-from .reasons import Invalid
-from .rule import Proposal, Rewrite, Stage
-from .user_graph import example, name
+import torch
+from torch._inductor.pattern_matcher import (
+    MULTIPLE,
+    CallFunctionVarArgs,
+    CallMethodVarArgs,
+    KeywordArg,
+    Match,
+    PatternExpr,
+)
+from torch.fx import Node
+
+from . import nodes, saved, softmax_patterns, user_graph
+from .nodes import CAST, value
+from .patterns import op
+from .rule import Proposal, Rewrite, Stage, joint_rewrite
+from .user_graph import example
 
 aten = torch.ops.aten
 fastops = torch.ops.fastops
 
-# Each spelling of softmax, and the log_softmax that takes the same arguments.
-_LOG_SOFTMAX: dict[Target, Target] = {
-    "softmax": "log_softmax",
-    torch.softmax: torch.log_softmax,
-    torch.special.softmax: torch.special.log_softmax,
-    F.softmax: F.log_softmax,
-    aten.softmax: aten.log_softmax,
-    aten.softmax.int: aten.log_softmax.int,
-    aten._softmax.default: aten._log_softmax.default,
-    fastops.softmax: fastops.log_softmax,
-    fastops.softmax.default: fastops.log_softmax.default,
-}
-_LOGS: list[Target] = [torch.log, aten.log, aten.log.default]
-_IN_PLACE_LOGS: list[Target] = [torch.log_, aten.log_, aten.log_.default]
-
-# This graph is not functional, and says nothing of aliasing. These functions and methods are known
-# to neither edit an argument nor return a view of it.
-_READERS = frozenset(
-    {"add", "sub", "mul", "div", "truediv", "neg", "pow", "matmul", "gt", "ge", "lt", "le"}
-    | {"sum", "mean", "max", "amax", "argmax", "topk", "gather", "multinomial", "size", "log"}
-    | {"clone", "linear"}
-)
-# These may return a view, and edit nothing themselves.
-_VIEWS = frozenset(
-    {"getitem", "detach", "view", "reshape", "flatten", "transpose", "float", "to", "contiguous"}
-)
+Call = Callable[..., Node]
 
 
-def _is_only_read(tensor: Node, until: Node, through_views: bool) -> bool:
-    return all(
-        name(user) in _READERS
-        or (through_views and name(user) in _VIEWS and _is_only_read(user, until, True))
-        for user in tensor.users
-        if user < until
-    )
+def log_of_softmax() -> Iterator[PatternExpr]:
+    yield CallFunctionVarArgs(aten.log.default, MULTIPLE)
 
 
-def _propose(match: Match) -> Proposal | None:
+def log_of_softmax_backward() -> Iterator[PatternExpr]:
+    yield from softmax_patterns.softmax_backward()
+    yield CallFunctionVarArgs(fastops.softmax_backward.default, MULTIPLE)
+
+
+def log_of_softmax_tangent() -> Iterator[PatternExpr]:
+    factor, tangent, divisor = map(KeywordArg, ("factor", "tangent", "divisor"))
+    yield op(aten.div.Tensor, op(aten.mul.Tensor, factor, tangent), divisor)
+
+
+def _is_cast(node: Node) -> bool:
+    """One that only rounds, to float32 or less."""
+    is_narrow = node.target is CAST and value(node).dtype in (torch.float32, *nodes.HALVES)
+    return is_narrow and not nodes.must_round(value(node))
+
+
+def _is_shifted(node: Any) -> bool:
+    """Whether a maximum was subtracted, under any scale. If not, the exponentials may overflow."""
+    if not isinstance(node, Node):
+        return False
+    if node.target in (aten.mul.Tensor, aten.div.Tensor):
+        return _is_shifted(node.args[0])
+    if node.target is aten.where.self:
+        return all(map(_is_shifted, node.args[1:]))
+    peak = node.args[1] if node.target is aten.sub.Tensor else None
+    return isinstance(peak, Node) and peak.target is aten.amax.default
+
+
+def _softmax_under(node: Any) -> Node | None:
+    """The softmax of which `node` holds the values, in any dtype."""
+    if not isinstance(node, Node):
+        return None
+    while _is_cast(node):
+        node = node.all_input_nodes[0]
+    if node.target is fastops.softmax.default:
+        return node
+    match = softmax_patterns.softmax_of(KeywordArg("shifted")).match(node)
+    if not isinstance(match, Match) or any(part.kwargs for part in match.nodes):
+        return None
+    return node if _is_shifted(match.kwargs["shifted"]) else None
+
+
+def _readers(node: Node) -> Iterator[Node]:
+    for user in node.users:
+        yield from _readers(user) if _is_cast(user) else [user]
+
+
+def _own_copy(softmax: Node, call: Call) -> Callable[[Node], Node]:
+    """Maps the nodes that compute `softmax` to new ones, where our patterns know them."""
+    matches = (pattern.match(softmax) for pattern in softmax_patterns.softmax())
+    match = next((match for match in matches if isinstance(match, Match)), None)
+    copies: dict[Node, Node] = {}
+
+    def copy_of(node: Node) -> Node:
+        return copies.get(node, node)
+
+    for node in sorted(set(match.nodes) - {softmax}) if match else ():
+        copies[node] = call(node.target, *torch.fx.map_arg(node.args, copy_of), **node.kwargs)
+    return copy_of
+
+
+def _propose_forward(match: Match) -> Proposal | None:
     log = match.output_node()
-    if len(log.all_input_nodes) != 1 or "out" in log.kwargs:
+    if (softmax := _softmax_under(log.args[0])) is None:
         return None
-    (softmax,) = log.all_input_nodes
-    is_call = softmax.op in ("call_function", "call_method")  # an input may be named "softmax"
-    if not is_call or softmax.target not in _LOG_SOFTMAX or "out" in softmax.kwargs:
-        return None
-    in_place = log.target == "log_" or log.target in _IN_PLACE_LOGS
 
-    # A view would see the result of an in-place logarithm.
-    if not _is_only_read(softmax, until=log, through_views=not in_place):
-        raise Invalid(reasons.EDITED)
-    if any(getattr(user.target, "__name__", None) == "register_hook" for user in softmax.users):
-        raise Invalid(reasons.HOOKED)
-    probabilities, logarithms = example(softmax), example(log)
-    if probabilities is None or logarithms is None:
-        raise Invalid(reasons.UNTYPED)
-    if is_traceable_wrapper_subclass(probabilities):
-        raise Invalid(reasons.NOT_PLAIN)
-    if any(getattr(probabilities, a) != getattr(logarithms, a) for a in ("dtype", "requires_grad")):
-        raise Invalid(reasons.MODE_CHANGES)
+    def build(call: Call) -> Node:
+        if softmax.target is fastops.softmax.default:
+            stable = call(fastops.log_softmax.default, *softmax.args, **softmax.kwargs)
+        else:
+            terms, total = softmax.all_input_nodes
+            shifted, others = terms.all_input_nodes[0], set(_readers(softmax)) - {log}
+            # Our CPU kernel gains even if the backward must make the probabilities again.
+            if others and all(map(nodes.is_backward, others)) and value(log).is_cpu:
+                shifted, total = map(_own_copy(softmax, call), (shifted, total))
+            stable = call(aten.sub.Tensor, shifted, call(aten.log.default, total))
+        return nodes.cast(stable, value(log).dtype, call)
+
+    return Proposal(value(log), lambda: nodes.replace(log, build))
+
+
+def _summands(grad: Node) -> Iterator[Node]:
+    """The gradients that autograd has added up to `grad`."""
+    is_sum = grad.target is aten.add.Tensor and not grad.kwargs
+    operands = grad.args[:1] if _is_cast(grad) else grad.args if is_sum else ()
+    if operands and all(_is_like(operand, grad) for operand in operands):
+        for operand in operands:
+            yield from _summands(operand)  # type: ignore[arg-type]
+    else:
+        yield grad
+
+
+def _is_like(node: Any, other: Node) -> bool:
+    tensor = node.meta.get("val") if isinstance(node, Node) else None
+    return isinstance(tensor, torch.Tensor) and nodes.are_equal(tensor.shape, value(other).shape)
+
+
+def _propose_backward(match: Match) -> Proposal | None:
+    """The gradient of softmax multiplies by the probabilities what that of log divided by them."""
+    root, temperature = match.output_node(), 1.0
+    if root.target is fastops.softmax_backward.default:
+        arguments: Any = *root.args, temperature  # which the dispatcher leaves out if it is 1
+        grad, output, dim, _, temperature = arguments[:5]
+        dims = [dim]
+    else:
+        grad, output, dims = (match.kwargs[name] for name in ("grad", "output", "dims"))
+    if (softmax := _softmax_under(output)) is None or not _is_like(grad, output):
+        return None
+    of_logs, others = [], []
+    for term in _summands(grad):
+        divides = term.target is aten.div.Tensor and _softmax_under(term.args[1]) is softmax
+        if divides and _is_like(term.args[0], output):
+            of_logs.append(term.all_input_nodes[0])
+        else:
+            others.append(term)
+    if not of_logs:
+        return None
+    # If only its logarithm is needed, the probabilities need never be made.
+    logs = (user for user in _readers(softmax) if user.target is aten.log.default and user < root)
+    log = None if others else next(filter(saved.may_save, logs), None)
+
+    def build(call: Call) -> Node:
+        wide = functools.partial(
+            nodes.cast, dtype=torch.promote_types(value(output).dtype, torch.float32), call=call
+        )
+        probs = call(aten.exp.default, wide(log)) if log else wide(output)
+        terms = *map(wide, of_logs), *(call(aten.mul.Tensor, wide(t), probs) for t in others)
+        weighted = functools.reduce(functools.partial(call, aten.add.Tensor), terms)
+        spread = call(aten.mul.Tensor, probs, call(aten.sum.dim_IntList, weighted, dims, True))
+        result = call(aten.sub.Tensor, weighted, spread)
+        result = result if temperature == 1 else call(aten.div.Tensor, result, temperature)
+        return nodes.cast(result, value(root).dtype, call)
+
+    return Proposal(value(root), lambda: nodes.replace(root, build))
+
+
+def _propose_tangent(match: Match) -> Proposal | None:
+    """In forward-mode AD, softmax multiplies by the probabilities, and log then divides."""
+    root, softmax = match.output_node(), _softmax_under(match.kwargs["divisor"])
+    is_same = softmax is not None and _softmax_under(match.kwargs["factor"]) is softmax
+    if not is_same or not _is_like(tangent := match.kwargs["tangent"], root):
+        return None
+    dtype, dense = value(root).dtype, torch.contiguous_format
+
+    def build(call: Call) -> Node:
+        return call(aten.clone.default, nodes.cast(tangent, dtype, call), memory_format=dense)
+
+    return Proposal(value(root), lambda: nodes.replace(root, build))
+
+
+def _propose_out_of_place(match: Match) -> Proposal | None:
+    """`log_` overwrites the probabilities, and autograd would refuse before we could drop them."""
+    log = match.output_node()
+    softmax = log.all_input_nodes[0]
+    if user_graph.name(softmax) not in ("softmax", "special_softmax"):
+        return None
+    if not user_graph.are_as_recorded(log.graph, [softmax]):
+        return None
+    earlier = (user for user in softmax.users if user < log)
+    if user_graph.grad_mode_changes(softmax, log) or any(
+        user_graph.may_edit(user, softmax) or user_graph.is_alias(example(user), example(softmax))
+        for user in earlier
+    ):
+        return None
 
     def apply() -> None:
-        graph = log.graph
-        # Where softmax stood, its input has not been edited yet.
-        with graph.inserting_before(softmax):
-            stable = graph.create_node(
-                softmax.op, _LOG_SOFTMAX[softmax.target], softmax.args, softmax.kwargs
-            )
-            # log_softmax saves its result for the backward; that of log may be edited.
-            result = graph.call_method("clone", (stable,))
-        stable.meta, result.meta = dict(softmax.meta), dict(log.meta)
+        result = user_graph.caller_before(log)(aten.log.default, softmax)
+        result.meta["example_value"] = example(log)  # which its views are known to share
+        softmax.replace_all_uses_with(result, lambda user: user > log)
         log.replace_all_uses_with(result)
-        if in_place:
-            softmax.replace_all_uses_with(result, lambda user: user > log)
-        graph.erase_node(log)
-        if not softmax.users:
-            graph.erase_node(softmax)
+        log.graph.erase_node(log)
 
-    return Proposal(probabilities, apply)
+    return Proposal(example(log), apply, is_reported=False)
 
 
+_IN_PLACE = [CallFunctionVarArgs(torch.log_), CallMethodVarArgs("log_")]
+
+# The backward goes before the forward, while the logarithm can still be found from its softmax.
 REWRITES = {
     "log_of_softmax": [
-        Rewrite(
-            "log_of_softmax",
-            Stage.PRE_GRAD,
-            [CallFunctionVarArgs(_LOGS + _IN_PLACE_LOGS), CallMethodVarArgs(["log", "log_"])],
-            _propose,
+        replace(rewrite, calls_kernels=False)
+        for rewrite in (
+            Rewrite("log_of_softmax", Stage.PRE_GRAD, _IN_PLACE, _propose_out_of_place),
+            joint_rewrite(log_of_softmax_backward, _propose_backward),
+            joint_rewrite(log_of_softmax_tangent, _propose_tangent),
+            joint_rewrite(log_of_softmax, _propose_forward),
         )
     ]
 }

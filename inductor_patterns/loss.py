@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -10,22 +10,30 @@ import torch.nn.functional as F
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, CallMethodVarArgs, Match
 from torch.fx import Node
 
-from . import loss_backward, loss_savings, reasons
+from . import NO_INDEX, loss_backward, loss_savings, reasons
 from .loss_forms import (
     Factors,
     Linear,
     Logits,
     Loss,
+    any_varies,
     is_replaceable,
     read_linear,
     read_loss,
-    symbols,
     trace_back,
 )
-from .nodes import HALVES, hint
+from .nodes import HALVES, are_equal, hint
 from .reasons import Invalid
 from .rule import Proposal, Rewrite, Stage
-from .user_graph import as_read_by, caller_before, check_no_tangents, check_plain, example, name
+from .user_graph import (
+    as_read_by,
+    caller_before,
+    check_no_tangents,
+    check_plain,
+    example,
+    may_edit,
+    name,
+)
 
 aten = torch.ops.aten
 fastops = torch.ops.fastops
@@ -43,18 +51,33 @@ def _read(match: Match) -> tuple[Loss, list[Logits]] | None:
         return None
     check_plain(x, *(example(node) for node in (loss.target, loss.weight) if node))
     path = trace_back(loss)
-    if path[-1].are_log_probs or hint(x.numel()) == 0 or example(loss.target).device != x.device:
+    if path[-1].is_normalised or hint(x.numel()) == 0 or example(loss.target).device != x.device:
         return None
     check_no_tangents(loss.node.graph)
     return loss, path
 
 
-def _product(factors: Factors, call: Call) -> float | Node:
-    product: Any = 1.0
-    for op, number in factors:
-        is_symbolic = isinstance(product, Node) or isinstance(number, Node)
-        product = call(op, product, number) if is_symbolic else op(product, number)
-    return product
+def _product(factors: Factors) -> float:
+    return reduce(lambda product, factor: factor[0](product, factor[1]), factors, 1.0)
+
+
+def _scale_and_cap(logits: Logits, call: Call) -> tuple[float, float | None, Node | None]:
+    """As `_linear_cross_entropy` takes them."""
+    if logits.cap is None:
+        return _product(logits.scale), None, None
+    if not any_varies((*logits.scale, *logits.cap)):
+        cap = _product(logits.cap)
+        return _product(logits.scale) * cap, cap, None
+    # A number would be baked into the graph, so these go in a tensor, and may be anything.
+    one = call(aten.ones.default, [], dtype=torch.float64, device=example(logits.node).device)
+    slope, height = (
+        reduce(lambda product, factor: call(factor[0], product, factor[1]), factors, one)
+        for factors in (logits.scale, logits.cap)
+    )
+    # The kernels need a positive cap, and tanh is odd.
+    slope = call(aten.clamp.default, slope, -1e30, 1e30)
+    positive = call(aten.clamp_min.default, call(aten.abs.default, height), 1e-30)
+    return 1.0, 1.0, call(aten.stack.default, [call(operator.mul, slope, height), positive])
 
 
 def _sliced(node: Node, slices: Sequence[tuple[int, slice]], call: Call) -> Node:
@@ -69,8 +92,15 @@ def _split_slices(logits: Logits, class_axis: int) -> tuple[list[Any], list[Any]
     return lanes, [(class_axis, cut) for d, cut in logits.slices if d == logits.dim]
 
 
+def _ignore_index(loss: Loss) -> int:
+    return NO_INDEX if isinstance(loss.ignore_index, Node) else loss.ignore_index
+
+
 def _target(loss: Loss, call: Call) -> Node:
-    target = call(aten.to.dtype, loss.target, torch.int64)
+    target = call(aten.to.dtype, as_read_by(loss.node, loss.target), torch.int64)
+    if isinstance(loss.ignore_index, Node):  # which may vary, and so cannot be an option
+        is_ignored = call(operator.eq, target, loss.ignore_index)
+        target = call(aten.masked_fill.Scalar, target, is_ignored, NO_INDEX)
     if loss.is_gather and (torch.__version__ < "2.13" or name(loss.node) != "gather"):
         # Stock's compiled code counts a negative index from the end.
         classes = call(aten.sym_size.int, loss.input.node, loss.input.dim)
@@ -80,43 +110,53 @@ def _target(loss: Loss, call: Call) -> Node:
 
 
 def _weight(loss: Loss, call: Call) -> Node | None:
-    return loss.weight and call(aten.to.dtype, loss.weight, example(loss.node).dtype)
+    dtype = example(loss.node).dtype
+    return loss.weight and call(aten.to.dtype, as_read_by(loss.node, loss.weight), dtype)
 
 
 def _options(loss: Loss) -> tuple[Any, ...]:
-    return loss.ignore_index, loss.smoothing, loss.reduction, example(loss.node).dtype
+    return _ignore_index(loss), loss.smoothing, loss.reduction, example(loss.node).dtype
 
 
-def _replace(loss: Loss, result: Node, path: Sequence[Logits], call: Call) -> None:
-    if loss.is_gather:
-        result = call(aten.neg.default, result)
-    result.meta = dict(loss.node.meta)
-    loss.node.replace_all_uses_with(result)
-    # What stays for the sake of its sizes is dropped once the graph is functional.
-    for node in (loss.node, *(logits.node for logits in path)):
-        if not node.users:
-            node.graph.erase_node(node)
+def _as_stock_gives_it(loss: Loss, result: Node, call: Call) -> Node:
+    if not are_equal(example(result).shape, example(loss.node).shape):
+        raise RuntimeError(f"the fused loss has the shape {example(result).shape}")
+    return call(aten.neg.default, result) if loss.is_gather else result
 
 
-def _fuse_loss(loss: Loss, path: Sequence[Logits]) -> None:
-    logits, call = path[-1], caller_before(loss.node)
+def _offer_loss(loss: Loss, logits: Logits) -> None:
+    """Sets the fused loss beside stock's, for `loss_backward.CHOICE` to choose."""
+    first, call = caller_before(logits.reader), caller_before(loss.node)
+    source = as_read_by(logits.reader, logits.node)
+    fork = first(fastops._fork.default, source)
+    x, stock_x = (first(operator.getitem, fork, side) for side in (0, 1))
+    if may_edit(logits.reader, logits.node):
+        stock_x = first(aten.clone.default, stock_x)
+
     of_lanes, of_classes = _split_slices(logits, logits.dim)
-    x = _sliced(as_read_by(logits.reader, logits.node), of_classes, call)
+    x = _sliced(x, of_classes, call)
     target = labels = _target(loss, call)
     if of_lanes:
         # Ignoring the lanes that are cut off saves a copy of the others, and of their gradient.
         lanes = call(aten.select.int, x, logits.dim, 0)
         layout = {"dtype": torch.int64, "memory_format": torch.contiguous_format}
-        target = call(aten.full_like.default, lanes, loss.ignore_index, **layout)
+        target = call(aten.full_like.default, lanes, _ignore_index(loss), **layout)
         kept = _sliced(target, of_lanes, call)
         call(aten.copy_.default, kept, call(aten.reshape_as.default, labels, kept))
-    options = *_options(loss), _product(logits.scale, call)
+    options = *_options(loss), _product(logits.scale)
     weight = _weight(loss, call)
     result = call(fastops._cross_entropy.default, x, target, weight, logits.dim, *options)
     if of_lanes and loss.reduction == "none":
         result = call(aten.reshape_as.default, _sliced(result, of_lanes, call), labels)
         result = call(aten.clone.default, result, memory_format=torch.contiguous_format)
-    _replace(loss, result, path[:-1], call)
+    result = _as_stock_gives_it(loss, result, call)
+
+    sides = result, loss.node, source, example(loss.node).requires_grad
+    with loss.node.graph.inserting_after(loss.node):
+        either = loss.node.graph.call_function(fastops._either.default, sides)
+    either.meta = dict(loss.node.meta)
+    loss.node.replace_all_uses_with(either, lambda user: user is not either)
+    logits.reader.replace_input_with(logits.node, stock_x)
 
 
 def _propose_loss(match: Match) -> Proposal | None:
@@ -124,13 +164,14 @@ def _propose_loss(match: Match) -> Proposal | None:
         return None
     loss, path = found
     # These kernels have no cap, and a scale that varies between calls would cause recompiles.
-    while path[-1].cap is not None or symbols(path[-1].scale):
+    while path[-1].cap is not None or any_varies(path[-1].scale):
         path.pop()
     x = example(path[-1].node)
     check_plain(x)
     if example(loss.node).dtype not in (x.dtype, torch.float32 if x.dtype in HALVES else None):
         return None
-    return Proposal(x, partial(_fuse_loss, loss, path), loss_savings.to_loss(loss, path[-1]))
+    objection = loss_savings.to_loss(loss, path[-1])
+    return Proposal(x, partial(_offer_loss, loss, path[-1]), objection, is_reported=False)
 
 
 def _fuse_linear(loss: Loss, path: Sequence[Logits], linear: Linear) -> None:
@@ -145,10 +186,15 @@ def _fuse_linear(loss: Loss, path: Sequence[Logits], linear: Linear) -> None:
     x = operand(linear.x, of_lanes)
     matrix = operand(linear.matrix, of_classes, linear.is_transposed)
     bias = linear.bias and operand(linear.bias, of_classes)
-    cap = None if logits.cap is None else _product(logits.cap, call)
-    scale = _product((*logits.scale, (operator.mul, cap or 1.0)), call)
-    rest = _target(loss, call), _weight(loss, call), *_options(loss), scale, cap
-    _replace(loss, call(fastops._linear_cross_entropy.default, x, matrix, bias, *rest), path, call)
+    rest = _target(loss, call), _weight(loss, call), *_options(loss), *_scale_and_cap(logits, call)
+    result = call(fastops._linear_cross_entropy.default, x, matrix, bias, *rest)
+    result = _as_stock_gives_it(loss, result, call)
+    result.meta = dict(loss.node.meta)
+    loss.node.replace_all_uses_with(result)
+    # What stays for the sake of its sizes is dropped once the graph is functional.
+    for node in (loss.node, *(logits.node for logits in path)):
+        if not node.users:
+            node.graph.erase_node(node)
 
 
 def _propose_linear(match: Match) -> Proposal | None:
@@ -161,8 +207,7 @@ def _propose_linear(match: Match) -> Proposal | None:
     check_plain(*(example(node) for node in (linear.x, linear.matrix, linear.bias) if node))
     if not is_replaceable(path[-1].node, loss):
         raise Invalid(reasons.LOGITS_NEEDED)
-    # Under `dynamic=True` a model's cap is a symbol too, though it never varies.
-    if symbols(path[-1].scale) != symbols(path[-1].cap):
+    if path[-1].cap is None and any_varies(path[-1].scale):
         raise Invalid(reasons.VARYING_SCALE)
     return Proposal(
         logits,
@@ -179,10 +224,12 @@ _PATTERNS = [
 REWRITES = {
     "linear_cross_entropy": [
         Rewrite("linear_cross_entropy", Stage.PRE_GRAD, _PATTERNS, _propose_linear),
+        loss_backward.UNMARKED,
         loss_backward.CHECKPOINTED,
     ],
     "cross_entropy": [
         Rewrite("cross_entropy", Stage.PRE_GRAD, _PATTERNS, _propose_loss),
+        loss_backward.CHOICE,
         loss_backward.FUSIBLE,
     ],
 }

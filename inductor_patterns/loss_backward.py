@@ -1,7 +1,8 @@
-"""Fits the gradient of a fused loss to the joint graph, which was not known when it was fused."""
+"""Fits a fused loss and its gradient to the joint graph, which was not known when it was fused."""
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +10,31 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from . import nodes, profit
+from . import nodes, profit, reasons, saved
 from .nodes import value
 from .rule import Proposal, Rewrite, Stage
 
 aten = torch.ops.aten
 fastops = torch.ops.fastops
+
+
+def _propose_choice(match: Match) -> Proposal | None:
+    """Between the fused loss, which saves its logits, and stock's, which may not."""
+    either, logits = match.output_node(), match.args[2]
+    return Proposal(
+        value(logits),
+        partial(saved.choose, either, ours=True),
+        reasons.SAVES_A_COPY if match.args[3] and not saved.may_save(logits) else None,
+        otherwise=partial(saved.choose, either, ours=False),
+        is_reported=not nodes.is_backward(either),
+    )
+
+
+def _propose_unmarked(match: Match) -> Proposal | None:
+    """The mark stays in the copy of the graph from which we learn what stock saves."""
+    mark, gradient = match.output_node(), match.args[0]
+    apply = partial(nodes.replace, mark, lambda call: gradient)
+    return Proposal(value(gradient), apply, is_reported=False)
 
 
 def _elementwise_gradient(node: Node, call: Callable[..., Node]) -> Node:
@@ -84,13 +104,21 @@ def _propose_checkpointed(match: Match) -> Proposal | None:
 
     def build(call: Callable[..., Node]) -> Node:
         scores = call(node.target, *arguments[:-2], None, [False] * 3)
-        saved = call(operator.getitem, scores, 0)
-        scores.meta["recompute"] = saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        return saved
+        scores.meta["recompute"] = CheckpointPolicy.PREFER_SAVE
+        return call(operator.getitem, scores, 0)
 
     return Proposal(value(arguments[0]), lambda: nodes.replace(table, build))
 
 
+CHOICE = Rewrite(
+    "cross_entropy", Stage.JOINT, [CallFunctionVarArgs(fastops._either.default)], _propose_choice
+)
+UNMARKED = Rewrite(
+    "linear_cross_entropy_backward",
+    Stage.JOINT,
+    [CallFunctionVarArgs(fastops._reading.default)],
+    _propose_unmarked,
+)
 FUSIBLE = Rewrite(
     "cross_entropy_backward_by_inductor",
     Stage.JOINT,

@@ -13,8 +13,19 @@ from torch import Tensor
 from torch.fx import Node
 
 from . import NO_INDEX
-from .nodes import HALVES, are_equal
-from .user_graph import argument, example, grad_mode_changes, is_reshaped_in_place, name, readers
+from .nodes import HALVES, are_equal, must_round
+from .user_graph import (
+    are_as_recorded,
+    argument,
+    constant,
+    example,
+    grad_mode_changes,
+    is_alias,
+    is_edited,
+    name,
+    readers,
+    varies,
+)
 
 _PRODUCTS = ("linear", "matmul", "mm")
 
@@ -31,8 +42,9 @@ class Logits:
 
     node: Node
     dim: int
-    reader: Node  # the first to read its values; the views before that see edits
-    are_log_probs: bool = False
+    reader: Node  # the next on the way to the loss
+    is_normalised: bool = False  # it holds log-probabilities, or probabilities
+    are_probs: bool = False
     scale: Factors = ()
     cap: Factors | None = None  # the loss is then that of `cap * tanh(scale * node)`
     slices: tuple[tuple[int, slice], ...] = ()  # by axis, in the order of applying
@@ -44,7 +56,7 @@ class Loss(NamedTuple):
     target: Node
     weight: Node | None = None
     ignore_index: int | Node = NO_INDEX
-    smoothing: float | Node = 0.0
+    smoothing: float = 0.0
     reduction: str = "none"
     is_gather: bool = False  # and so the negative of the loss
 
@@ -56,12 +68,8 @@ class Linear(NamedTuple):
     is_transposed: bool  # the matrix has a column for each class
 
 
-def _hint(number: Any) -> Any:
-    return example(number).node.hint if isinstance(example(number), torch.SymFloat) else number
-
-
-def symbols(factors: Factors | None) -> set[Any]:
-    return {example(n).node.expr for _, n in factors or () if isinstance(n, Node)}
+def any_varies(factors: Factors | None) -> bool:
+    return any(varies(number) for _, number in factors or ())
 
 
 def _read_gather(node: Node) -> Loss | None:
@@ -74,12 +82,12 @@ def _read_gather(node: Node) -> Loss | None:
     one_each = [1 if d == dim else size for d, size in enumerate(example(x).shape)]
     if not are_equal(example(index).shape, one_each):
         return None
-    return Loss(node, Logits(x, dim, node, are_log_probs=True), index, is_gather=True)
+    return Loss(node, Logits(x, dim, node, is_normalised=True), index, is_gather=True)
 
 
 def read_loss(node: Node) -> Loss | None:
     """None unless `node` picks one class in each of several lanes."""
-    if any(map(is_reshaped_in_place, node.all_input_nodes)):
+    if not are_as_recorded(node.graph, (node, *node.all_input_nodes)):
         return None
     if name(node) in ("gather", "take_along_dim"):
         return _read_gather(node)
@@ -93,15 +101,16 @@ def read_loss(node: Node) -> Loss | None:
         return None
     if example(given["input"]).dim() < 2 or example(given["target"]).is_floating_point():
         return None
-    smoothing = given.get("label_smoothing", 0.0)
-    if not isinstance(_hint(smoothing), int | float) or _hint(smoothing) < 0:
+    smoothing, ignored = constant(given.get("label_smoothing", 0.0)), given["ignore_index"]
+    is_scalar = not isinstance(example(ignored), Tensor) or example(ignored).dim() == 0
+    if smoothing is None or smoothing < 0 or not is_scalar:
         return None
     return Loss(
         node,
-        Logits(given["input"], 1, node, are_log_probs=node.target is F.nll_loss),
+        Logits(given["input"], 1, node, is_normalised=node.target is F.nll_loss),
         given["target"],
         given["weight"],
-        given["ignore_index"],
+        ignored if isinstance(ignored, Node) else int(ignored),
         smoothing,
         given["reduction"],
     )
@@ -139,7 +148,7 @@ def _through_transposition(logits: Logits, source: Tensor) -> Logits | None:
 def _through_slices(logits: Logits, source: Tensor) -> Logits | None:
     index = logits.node.args[1]
     parts: list[Any] = list(index) if isinstance(index, tuple) else [index]
-    if not all(part is Ellipsis or isinstance(part, slice) for part in parts):
+    if sum(not isinstance(part, slice) for part in parts) != (Ellipsis in parts):
         return None
     if Ellipsis in parts:
         at = parts.index(Ellipsis)
@@ -151,23 +160,34 @@ def _through_slices(logits: Logits, source: Tensor) -> Logits | None:
     return replace(logits, slices=(*cuts, *logits.slices))
 
 
-def _through_log_softmax(logits: Logits, source: Tensor) -> Logits | None:
+def _normalises_classes(logits: Logits, source: Tensor) -> bool:
     dim = logits.node.kwargs.get("axis", argument(logits.node, 1, "dim"))
-    if not logits.are_log_probs or not isinstance(dim, int) or dim % source.dim() != logits.dim:
-        return None
-    if any(axis == logits.dim for axis, _ in logits.slices):
-        return None
-    return replace(logits, are_log_probs=False)
+    has_all_classes = all(axis != logits.dim for axis, _ in logits.slices)
+    return has_all_classes and isinstance(dim, int) and dim % source.dim() == logits.dim
+
+
+def _through_log_softmax(logits: Logits, source: Tensor) -> Logits | None:
+    fits = logits.is_normalised and not logits.are_probs and _normalises_classes(logits, source)
+    return replace(logits, is_normalised=False) if fits else None
+
+
+def _through_log(logits: Logits, source: Tensor) -> Logits | None:
+    fits = logits.is_normalised and not logits.are_probs
+    return replace(logits, are_probs=True) if fits else None
+
+
+def _through_softmax(logits: Logits, source: Tensor) -> Logits | None:
+    fits = logits.are_probs and _normalises_classes(logits, source)
+    return replace(logits, is_normalised=False, are_probs=False) if fits else None
 
 
 def _through_scale(logits: Logits, source: Tensor) -> Logits | None:
     node = logits.node
-    if logits.are_log_probs or len(node.args) != 2 or node.kwargs:
+    if logits.is_normalised or len(node.args) != 2 or node.kwargs:
         return None
     multiplies = name(node) in ("mul", "imul")
     number: Any = node.args[0 if multiplies and example(node.args[1]) is source else 1]
-    size = _hint(number)
-    if not isinstance(size, int | float) or not 1e-6 <= size <= 1e6:
+    if not varies(number) and not 1e-6 <= (number := constant(number) or 0) <= 1e6:
         return None
     factor = operator.mul if multiplies else operator.truediv, number
     return replace(logits, scale=(factor, *logits.scale))
@@ -180,12 +200,11 @@ def _through_scale_in_place(logits: Logits, source: Tensor) -> Logits | None:
         return None
     if len(readers(edited)) > 1 or grad_mode_changes(edited, logits.node):
         return None
-    earlier = _through_scale(logits, source)
-    return earlier and replace(earlier, reader=logits.node)
+    return _through_scale(logits, source)
 
 
 def _through_tanh(logits: Logits, source: Tensor) -> Logits | None:
-    if logits.are_log_probs or logits.cap is not None:
+    if logits.is_normalised or logits.cap is not None:
         return None
     return replace(logits, scale=(), cap=logits.scale)
 
@@ -198,12 +217,17 @@ _STEPS: dict[str | None, Callable[[Logits, Tensor], Logits | None]] = {
         _through_transposition: "transpose permute movedim moveaxis swapaxes t",
         _through_slices: "getitem",
         _through_log_softmax: "log_softmax special_log_softmax",
+        _through_log: "log",
+        _through_softmax: "softmax special_softmax",
         _through_scale: "mul truediv div",
         _through_scale_in_place: "imul itruediv",
         _through_tanh: "tanh",
     }.items()
     for spelling in spellings.split()
 }
+
+
+_MOVES = (_through_copy, _through_reshape, _through_transposition, _through_slices)
 
 
 def is_replaceable(node: Node, loss: Loss) -> bool:
@@ -219,15 +243,19 @@ def _step_back(logits: Logits, loss: Loss) -> Logits | None:
     if step is None or origin is None or not is_replaceable(node, loss):
         return None
     is_operand = step is _through_scale or origin is argument(node, 0, "input")
-    if not is_operand or is_reshaped_in_place(origin):
+    if not is_operand or not are_as_recorded(node.graph, [origin]):
         return None
     source, result = example(origin), example(node)
     widens = source.dtype in HALVES and result.dtype == torch.float32
     if source.device != result.device or not (widens or source.dtype == result.dtype):
         return None
+    if must_round(result) and step not in _MOVES:
+        return None
+    # A view would see an edit that comes before it is read.
+    if is_alias(source, result) and is_edited(origin, after=node, until=logits.reader.prev):
+        return None
     earlier = step(logits, source)
-    is_view = torch._C._is_alias_of(source, result)  # type: ignore[attr-defined]
-    return earlier and replace(earlier, node=origin, reader=earlier.reader if is_view else node)
+    return earlier and replace(earlier, node=origin, reader=node)
 
 
 def trace_back(loss: Loss) -> list[Logits]:
@@ -240,14 +268,16 @@ def trace_back(loss: Loss) -> list[Logits]:
 
 def read_linear(logits: Logits) -> Linear | None:
     node = logits.node
-    if logits.are_log_probs or logits.dim != example(node).dim() - 1:
+    if logits.is_normalised or logits.dim != example(node).dim() - 1:
         return None
     x = argument(node, 0, "input")
     if name(node) == "linear":
         linear = Linear(x, argument(node, 1, "weight"), argument(node, 2, "bias"), False)
-    elif name(node) in _PRODUCTS and len(node.args) == 2:
+    elif name(node) in _PRODUCTS and len(node.args) == 2 and not node.kwargs:
         linear = Linear(x, argument(node, 1, "other"), None, True)
     else:
+        return None
+    if not are_as_recorded(node.graph, node.all_input_nodes):
         return None
     matrix, bias = example(linear.matrix), example(linear.bias)
     is_plain = matrix.dim() == 2 and (bias is None or are_equal(bias.shape, matrix.shape[:1]))

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._guards import detect_fake_mode
+from torch._inductor import config
+from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
@@ -19,6 +21,35 @@ HALVES = (torch.float16, torch.bfloat16)
 
 def value(node: Node) -> Tensor:
     return node.meta["val"]
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return node.target is torch.ops.aten._unsafe_view.default or (
+        isinstance(node.target, OpOverload) and node.target.is_view
+    )
+
+
+def base(node: Node) -> Node:
+    """The node that owns the memory of `node`."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def is_tangent(node: Node) -> bool:
+    """Whether it is an upstream gradient, which the partitioner too knows by its name."""
+    return node.op == "placeholder" and "tangents" in str(node.target)
+
+
+def is_backward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def must_round(tensor: object) -> bool:
+    """Whether the user has asked Inductor to round this result to 16 bits, as eager mode does."""
+    return config.emulate_precision_casts and isinstance(tensor, Tensor) and tensor.dtype in HALVES
 
 
 def are_equal(sizes: Iterable[int | torch.SymInt], others: Iterable[int | torch.SymInt]) -> bool:
@@ -169,17 +200,23 @@ def insert_before(
     return node
 
 
-def replace(old: Node, build: Callable[[Callable[..., Node]], Node]) -> Node:
-    """Replaces `old` by `build(call)`, where `call(op, *args)` adds a node."""
+def caller_before(place: Node) -> Callable[..., Node]:
+    """Returns `call(op, *args)`, which adds a node, with its fake value."""
 
     def call(op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Node:
         fake_args = torch.fx.map_arg(args, value)
-        with detect_fake_mode(value(old)):  # type: ignore[union-attr]
+        with detect_fake_mode((fake_args, place.meta.get("val"))):  # type: ignore[union-attr]
             result = op(*fake_args, **kwargs)
-        node = insert_before(old, op, args, kwargs)
+        node = insert_before(place, op, args, kwargs)
         node.meta["val"] = result
         return node
 
+    return call
+
+
+def replace(old: Node, build: Callable[[Callable[..., Node]], Node]) -> Node:
+    """Replaces `old` by `build(call)`, where `call(op, *args)` adds a node."""
+    call = caller_before(old)
     new = build(call)
     if not (is_contiguous(old) and is_contiguous(new)) and _steps(old) != _steps(new):
         # Later views, and the caller, may count on the strides.

@@ -182,8 +182,12 @@ def _propose_normalize(match: Match) -> Proposal | None:
     ):
         return None  # in training the norm is needed too, and is the business of its own rule
 
-    op = fastops._normalize.default if nodes.is_contiguous(x) else fastops.normalize.default
-    arguments = x, norm.p, norm.dims[0], float(eps)
+    op, dim = (
+        (fastops._normalize.default, norm.dims[0])
+        if nodes.is_contiguous(x)
+        else (fastops.normalize.default, norm.dims)
+    )
+    arguments = x, norm.p, dim, float(eps)
     return Proposal(
         value(x),
         lambda: nodes.replace(result, lambda call: call(op, *arguments)),

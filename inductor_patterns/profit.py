@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from . import reasons
-from .nodes import CAST, HALVES, hint, hinted_shape, value
+from .nodes import CAST, HALVES, hint, hinted_shape, is_backward, is_view, value
 from .reasons import Reason
 
 aten = torch.ops.aten
@@ -63,10 +63,8 @@ def has_tall_columns(shape: Shape) -> bool:
 
 
 def _is_view(node: Node) -> bool:
-    target = node.target
-    return target in (operator.getitem, aten._unsafe_view.default) or (
-        isinstance(target, OpOverload) and target.is_view
-    )
+    """Of a tensor, or of one in a tuple."""
+    return node.target is operator.getitem or is_view(node)
 
 
 def _is_matmul(node: Node) -> bool:
@@ -79,10 +77,6 @@ def _is_opaque(node: Node) -> bool:
     if not isinstance(target, OpOverload):
         return node.op != "call_function"
     return target.namespace not in ("aten", "prims") or _is_matmul(node) or target in fallbacks
-
-
-def _is_backward(node: Node) -> bool:
-    return node.meta.get("partitioner_tag") == "is_backward"
 
 
 def _readers(node: Node) -> Iterator[Node]:
@@ -98,7 +92,7 @@ def _is_stored(node: Node) -> bool:
 def is_read_unrounded(node: Node) -> bool:
     """Whether Inductor may hand the 16-bit `node` to a fused op in float32, before it overflows."""
     return value(node).dtype in HALVES and any(
-        not _is_opaque(reader) and _is_backward(reader) == _is_backward(node)
+        not _is_opaque(reader) and is_backward(reader) == is_backward(node)
         for reader in _readers(node)
     )
 
@@ -125,7 +119,7 @@ def _has_neighbour(x: Node, own: Sequence[Node]) -> bool:
     return any(
         not _is_opaque(node)
         and isinstance(node.meta.get("val"), torch.Tensor)
-        and _is_backward(node) == _is_backward(own[0])
+        and is_backward(node) == is_backward(own[0])
         and node not in own
         and (node is source or not _is_cast_for(node, own))
         for node in (source, *_readers(source))

@@ -41,6 +41,9 @@ MANY_HEADS = Reason(
     "each use of the layer would hold a gradient that is larger than its logits",
     "join the batches, and call the layer once",
 )
+SAVES_A_COPY = Reason(
+    "its backward would need a copy of an input or output that the program is free to edit"
+)
 
 # The rewrite would change the program.
 LOGITS_NEEDED = Reason("the logits are also returned or used", "compile the loss alone")
@@ -51,10 +54,4 @@ PART_NEEDED = Reason("its intermediate result is used elsewhere", "call the fast
 FORWARD_MODE = Reason("the graph uses forward-mode AD")
 TRANSFORMED = Reason("it is inside a transform of torch.func")
 NOT_PLAIN = Reason("it is a tensor subclass, or not dense", "give it plain, dense tensors")
-EDITED = Reason(
-    "the probabilities may be edited before their logarithm is taken",
-    "take the logarithm first, or write log_softmax",
-)
-HOOKED = Reason("a hook waits for the gradient of the probabilities", "remove the hook")
-UNTYPED = Reason("the graph does not record its tensors' dtypes", "write log_softmax")
-MODE_CHANGES = Reason("autocast or grad mode changes between softmax and log", "write log_softmax")
+ROUNDS = Reason("it would skip a rounding that `emulate_precision_casts` asks for")

@@ -17,8 +17,8 @@ from torch._inductor.pattern_matcher import (
 )
 from torch.fx import Graph, Node
 
-from . import RULES, Settings, decisions, warn_once
-from .nodes import hint
+from . import RULES, Settings, decisions, reasons, saved, warn_once
+from .nodes import hint, must_round
 from .reasons import Invalid, Reason
 from .user_graph import example
 
@@ -35,6 +35,8 @@ class Proposal:
     operand: Tensor  # a fake tensor, for the log
     apply: Callable[[], object]
     objection: Reason | None = None  # why the graph would not gain
+    otherwise: Callable[[], object] | None = None  # what declining takes
+    is_reported: bool = True  # if not, another match tells that the rule fired
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Rewrite:
     patterns: Sequence[PatternExpr]
     propose: Callable[[Match], Proposal | None]
     keywords: tuple[str, ...] = ()  # the keyword arguments of nodes that `propose` allows for
+    calls_kernels: bool = True
 
 
 def joint_rewrite(
@@ -66,7 +69,16 @@ def _largest_operand(match: Match) -> Tensor | None:
     )
 
 
-def _apply(graph: Graph, rule: str, rewrite: Rewrite, forced: bool) -> None:
+def _check_legal(match: Match, rewrite: Rewrite, settings: Settings) -> None:
+    """What holds for every rule."""
+    if settings.has_subclass and rewrite.calls_kernels:
+        raise Invalid(reasons.NOT_PLAIN)
+    inner = (node for node in match.nodes if node is not match.output_node())
+    if any(must_round(example(node)) for node in inner):
+        raise Invalid(reasons.ROUNDS)
+
+
+def _apply(graph: Graph, rule: str, rewrite: Rewrite, settings: Settings) -> None:
     declined: set[Node] = set()  # several patterns may match at one node
 
     def report(root: Node, operand: Tensor | None, reason: Reason | None) -> None:
@@ -86,15 +98,19 @@ def _apply(graph: Graph, rule: str, rewrite: Rewrite, forced: bool) -> None:
             return
         root = match.output_node()
         try:
-            proposal = rewrite.propose(match)
+            if (proposal := rewrite.propose(match)) is None:
+                return
+            _check_legal(match, rewrite, settings)
         except Invalid as invalid:
             return report(root, _largest_operand(match), invalid.reason)
-        if proposal is None:
-            return
-        if proposal.objection and not forced:
+        if proposal.objection and rule not in settings.forced:
+            if proposal.otherwise:
+                proposal.otherwise()
             return report(root, proposal.operand, proposal.objection)
+        saved.before_rewrite()
         proposal.apply()
-        report(root, proposal.operand, None)
+        if proposal.is_reported:
+            report(root, proposal.operand, None)
 
     matcher = PatternMatcherPass(f"fastops_{rewrite.title}")
     for pattern in rewrite.patterns:
@@ -107,7 +123,7 @@ def apply_rules(graph: Graph, stage: Stage, settings: Settings) -> None:
         try:
             for rewrite in importlib.import_module(f"{__package__}.{RULES[name]}").REWRITES[name]:
                 if rewrite.stage is stage:
-                    _apply(graph, name, rewrite, name in settings.forced)
+                    _apply(graph, name, rewrite, settings)
         except Exception as error:
             # A rewrite redirects its users last of all, so the graph is still right.
             warn_once(f"the rule {name} failed, so its matches compile as stock", error)

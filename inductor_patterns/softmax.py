@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor.pattern_matcher import Match
+from torch._inductor.pattern_matcher import KeywordArg, Match
 from torch.fx import Node
 
 from . import nodes, profit, reasons, softmax_patterns, softmax_savings
@@ -13,6 +13,8 @@ from .rule import Proposal, joint_rewrite
 
 aten = torch.ops.aten
 fastops = torch.ops.fastops
+
+_TORCHS_BACKWARD = aten._log_softmax_backward_data.default
 
 
 def _reduced_axes(match: Match, x: Any) -> list[int] | None:
@@ -84,6 +86,8 @@ def _propose_backward(
     dims = _reduced_axes(match, grad)
     if dims is None or len(dims) != 1 or not _alike(grad, output):
         return None
+    if kernel is fastops._log_softmax_backward.default and not _reads_log_probs(match):
+        return None  # the kernel's exponential overflows early
     result = match.output_node()
     nodes.check_sealed(match.nodes, result)
 
@@ -91,7 +95,8 @@ def _propose_backward(
     narrow = [nodes.before_widening(grad), nodes.before_widening(output)]
     if all(value(node).dtype == value(result).dtype for node in narrow):
         grad, output = narrow
-    temperature = _temperature(next(iter(result.users))) if len(result.users) == 1 else None
+    is_absorbed = len(result.users) == 1 and not nodes.must_round(value(result))
+    temperature = _temperature(next(iter(result.users))) if is_absorbed else None
     if temperature is not None:
         (result,) = result.users
     arguments = (grad, output, dims[0], value(result).dtype, temperature or 1.0)
@@ -100,6 +105,19 @@ def _propose_backward(
         lambda: nodes.replace(result, lambda call: call(kernel, *arguments)),
         profit.objection([grad, output], dims, result, saving),
     )
+
+
+def _reads_log_probs(match: Match) -> bool:
+    """Whether the match is torch's own gradient of log_softmax, or follows such a forward."""
+    # By name, since the node holds a copy of the op.
+    if str(match.output_node().meta.get("original_aten")) == str(_TORCHS_BACKWARD):
+        return True
+    node = match.kwargs["output"]
+    while node.target is nodes.CAST:
+        node = node.all_input_nodes[0]
+    is_ours = node.target in (fastops._log_softmax.default, fastops.log_softmax.default)
+    pattern = softmax_patterns.log_softmax_of(KeywordArg("shifted"))
+    return is_ours or isinstance(pattern.match(node), Match)
 
 
 def _alike(a: Node, b: Any) -> bool:

@@ -48,16 +48,22 @@ def _shifted_logits() -> Iterator[PatternExpr]:
             yield op(aten.where.self, finite, stable, _minus_max(logits))
 
 
+def softmax_of(shifted: PatternExpr) -> PatternExpr:
+    terms = op(aten.exp.default, shifted)
+    return op(aten.div.Tensor, terms, _sum(terms))
+
+
 def softmax() -> Iterator[PatternExpr]:
-    for shifted in _shifted_logits():
-        terms = op(aten.exp.default, shifted)
-        yield op(aten.div.Tensor, terms, _sum(terms))
+    return map(softmax_of, _shifted_logits())
+
+
+def log_softmax_of(shifted: PatternExpr) -> PatternExpr:
+    total = _sum(op(aten.exp.default, shifted))
+    return op(aten.sub.Tensor, shifted, op(aten.log.default, total))
 
 
 def log_softmax() -> Iterator[PatternExpr]:
-    for shifted in _shifted_logits():
-        total = _sum(op(aten.exp.default, shifted))
-        yield op(aten.sub.Tensor, shifted, op(aten.log.default, total))
+    return map(log_softmax_of, _shifted_logits())
 
 
 def softmax_backward() -> Iterator[PatternExpr]:

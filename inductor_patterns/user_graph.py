@@ -1,6 +1,11 @@
-"""Reading and editing the graph as the user wrote it, which is not functional."""
+"""Reading and editing the graph as the user wrote it, which is not functional.
 
-from collections.abc import Callable, Iterable
+A node's fake value is the tensor as it is when the whole graph has run, and not every edit shows in
+its version. So a tensor counts as edited wherever a call that is not known to be pure takes it.
+"""
+
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,11 +18,25 @@ from .nodes import insert_before
 from .reasons import Invalid
 
 _MODULES = ("torch", "torch._C._nn", "torch._C._special", "torch.nn.functional", "_operator")
+_PURE_FUNCTIONS = ("cross_entropy", "nll_loss", "softmax", "log_softmax")
 
 
 def example(node: Any) -> Any:
-    """The fake value of `node`, as it is when the whole graph has run. None if there is none."""
+    """The fake value of `node`. None if there is none."""
     return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else None
+
+
+def constant(number: Any) -> int | float | None:
+    """The number, unless it may vary between calls."""
+    found = example(number) if isinstance(number, Node) else number
+    if isinstance(found, torch.SymInt | torch.SymFloat) and found.node.expr.is_number:
+        return found.node.pytype(found.node.expr)
+    return found if isinstance(found, int | float) else None
+
+
+def varies(number: Any) -> bool:
+    is_symbolic = isinstance(example(number), torch.SymInt | torch.SymFloat)
+    return is_symbolic and constant(number) is None
 
 
 def name(node: Node) -> str | None:
@@ -43,10 +62,58 @@ def readers(node: Node) -> list[Node]:
     ]
 
 
-def is_reshaped_in_place(node: Node) -> bool:
-    """If so, its example may not have the shape that a reader saw."""
-    edits = ("t_", "transpose_", "swapaxes_", "squeeze_", "unsqueeze_", "resize_", "as_strided_")
-    return any(name(user) in edits for user in node.users)
+def is_alias(a: Any, b: Any) -> bool:
+    """`a` may be several tensors, such as the pieces of a `split`."""
+    if isinstance(a, tuple | list):
+        return any(is_alias(item, b) for item in a)
+    are_dense = all(isinstance(t, Tensor) and t.layout is torch.strided for t in (a, b))
+    return are_dense and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    """Without `first`, and with `last`."""
+    while first is not last:
+        yield (first := first.next)
+
+
+def _is_pure(node: Node) -> bool:
+    if node.op in ("placeholder", "get_attr", "output") or node.target is getattr:
+        return True
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target.namespace in ("aten", "fastops") and not node.target._schema.is_mutable
+    if (call := name(node)) is None or call.endswith("_"):
+        return False
+    if getattr(node.target, "__module__", None) == "_operator":
+        return call != "setitem" and not call.startswith("i")
+    # Functions written in Python hide edits behind arguments, such as `inplace` and `max_norm`.
+    return not isinstance(node.target, types.FunctionType) or call in _PURE_FUNCTIONS
+
+
+def may_edit(call: Node, node: Node) -> bool:
+    """Whether `call` may change the tensor of `node`, through any alias."""
+    if _is_pure(call):
+        return False
+    reaches = (is_alias(example(operand), example(node)) for operand in call.all_input_nodes)
+    return call.op == "call_module" or any(reaches)
+
+
+def is_edited(node: Node, after: Node, until: Node | None = None) -> bool:
+    return any(may_edit(call, node) for call in _between(after, until or node.graph.output_node()))
+
+
+def _edits_metadata(node: Node) -> bool:
+    call = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    call = call.partition(".")[0]  # an overload is named "t_.default"
+    op = getattr(torch.ops.aten, call, None) if call.endswith("_") and call[0] != "_" else None
+    overloads = (getattr(op, overload) for overload in op.overloads()) if op else ()
+    return call == "requires_grad_" or any(torch.Tag.inplace_view in o.tags for o in overloads)
+
+
+def are_as_recorded(graph: Graph, nodes: Iterable[Node]) -> bool:
+    """Whether all through the graph they have their examples' shapes, and links to autograd."""
+    edits = (call for call in graph.nodes if call.all_input_nodes and _edits_metadata(call))
+    edited = {id(example(call.all_input_nodes[0])) for call in edits}
+    return all(example(node) is not None and id(example(node)) not in edited for node in nodes)
 
 
 def _calls(nodes: Iterable[Node]) -> set[str]:
@@ -54,11 +121,8 @@ def _calls(nodes: Iterable[Node]) -> set[str]:
 
 
 def grad_mode_changes(first: Node, last: Node) -> bool:
-    between = []
-    while first is not last:
-        between.append(first := first.next)
     switches = {"_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode"}
-    return not switches.isdisjoint(_calls(between))
+    return not switches.isdisjoint(_calls(_between(first, last)))
 
 
 def check_no_tangents(graph: Graph) -> None:
@@ -76,16 +140,23 @@ def check_plain(*tensors: Tensor) -> None:
 
 
 def caller_before(place: Node) -> Callable[..., Node]:
-    """Returns `call(op, *args)`, which adds a node."""
-    return lambda op, *args, **kwargs: insert_before(place, op, args, kwargs)
+    """Returns `call(op, *args)`, which adds a node.
+
+    It tries the call on the fake values first. So one that torch would refuse fails here, where
+    the rule can still be left out, and not later in the user's compile.
+    """
+
+    def call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        with example(place).fake_mode, torch.no_grad():
+            result = op(*torch.fx.map_arg(args, example), **kwargs)
+        node = insert_before(place, op, args, kwargs)
+        node.meta["example_value"] = result
+        return node
+
+    return call
 
 
 def as_read_by(reader: Node, node: Node) -> Node:
     """`node` with the values that `reader` saw. Inductor drops a copy that it does not need."""
-    # Some edits leave the version as it was.
-    edits_unseen = any(
-        call == "_get_data_attr" or (call.startswith("_foreach_") and call.endswith("_"))
-        for call in _calls(node.graph.nodes)
-    )
-    is_edited = edits_unseen or example(node)._version > 0
-    return caller_before(reader)(torch.ops.aten.clone.default, node) if is_edited else node
+    is_safe = not is_edited(node, after=reader.prev)
+    return node if is_safe else caller_before(reader)(torch.ops.aten.clone.default, node)

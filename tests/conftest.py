@@ -60,6 +60,13 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def firing(device, _fresh_state):
+    """The device, for programs sized for the CPU's rules. A GPU's are forced to fire on them."""
+    fastops.enable(force=device == "cuda")
+    return device
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)

@@ -23,7 +23,7 @@ from .helpers import assert_same, run_python
 
 
 def log_probs(x):
-    return x.softmax(-1).log()
+    return x.log_softmax(-1)
 
 
 def logits(device="cpu"):
@@ -35,7 +35,6 @@ def test_a_report_is_the_same_on_a_warm_cache_and_in_the_log(caplog):
     report = fastops.explain(log_probs, logits())
     line = inspect.getsourcelines(log_probs)[1] + 1
     assert [(d.rule, d.match) for d in report] == [
-        ("log_of_softmax", "log_of_softmax"),
         ("log_softmax", "log_softmax"),
         ("log_softmax", "log_softmax_backward"),
     ]
@@ -43,7 +42,7 @@ def test_a_report_is_the_same_on_a_warm_cache_and_in_the_log(caplog):
         (__file__, line, (256, 4000), torch.float32, True, None)
     }
     assert str(report).splitlines()[1].split() == (
-        f"test_checks.py:{line} log_of_softmax fired float32[256, 4000]".split()
+        f"test_checks.py:{line} log_softmax fired float32[256, 4000]".split()
     )
     assert fastops.explain(log_probs, x=logits()) == report
 
@@ -163,7 +162,7 @@ def test_a_stale_view_elsewhere_does_no_harm():
     weight = torch.ones(4, requires_grad=True)
     _halves = weight.chunk(2)
     weight.detach().add_(1)
-    assert fastops.explain(log_probs, torch.ones(3))[0].fired
+    assert fastops.explain(log_probs, logits())[0].fired
 
 
 @both_checks

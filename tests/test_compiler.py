@@ -2,12 +2,14 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.utils import fresh_cache
 
 import fastops
@@ -20,7 +22,7 @@ from .helpers import run_python
 
 
 def log_softmax(x):
-    return x.softmax(-1).log()
+    return x.log_softmax(-1)
 
 
 def fired(**settings):
@@ -90,10 +92,31 @@ def test_disabling_from_the_environment(disabled, enabled):
 
 def test_unknown_names():
     result = run_python("import fastops", check=False, FASTOPS_DISABLE="softmax,sofmax")
-    assert "FASTOPS_DISABLE: unknown rule 'sofmax'; the rules are log_of_softmax" in result.stderr
+    assert (
+        "FASTOPS_DISABLE: unknown rule 'sofmax'; the rules are linear_cross_entropy"
+        in result.stderr
+    )
     with pytest.raises(ValueError, match="unknown rule 'sofmax'"):
         fastops.disable("log_softmax", "sofmax")
+    with pytest.raises(TypeError, match=r"an argument of its own, .* is \['softmax'\]"):
+        fastops.disable(["softmax"])
     assert fired() == BOTH
+
+
+def test_the_version():
+    assert f"## {fastops.__version__}\n" in (Path(__file__).parents[1] / "CHANGELOG.md").read_text()
+
+
+class _Subclass(torch.Tensor):
+    pass
+
+
+def test_a_plain_subclass_gets_no_kernel_but_is_stable():
+    fastops.enable(force=True)
+    x = torch.tensor([[0.0, 200, 1]]).as_subclass(_Subclass)
+    compiled = torch.compile(lambda x: (x.softmax(-1), x.softmax(-1).log(), x.logsumexp(-1)))
+    assert compiled(x)[1].tolist() == [[-200, 0, -199]]
+    assert not kernels_run(compiled, x)
 
 
 def _cache_hits():
@@ -160,6 +183,23 @@ def test_a_users_pass_runs_first_and_is_in_the_cache_key(hook):
             assert (fired(), _UsersPass.calls, _cache_hits()[0]) == (BOTH, 2, 0)
             assert (fired(), _cache_hits()[0]) == (BOTH, 1)
         assert getattr(config, hook) is None
+
+
+class _UsersPartitioner(CustomPartitionerFn):
+    graphs = 0
+
+    def __call__(self, joint, inputs, **options):
+        _UsersPartitioner.graphs += 1
+        return min_cut_rematerialization_partition(joint, inputs, **options)
+
+    def uuid(self):
+        return "theirs"
+
+
+def test_a_users_partitioner_is_used():
+    options = {"custom_partitioner_fn": _UsersPartitioner(), "fx_graph_cache": False}
+    assert fired(options=options) == BOTH
+    assert _UsersPartitioner.graphs > 0
 
 
 def test_a_users_plain_function_runs_on_every_compile():

@@ -71,7 +71,7 @@ def _language_model(name: str, device: str) -> tuple[torch.nn.Module, Loss]:
         if name == "BERT":
             labels = tokens.masked_fill(torch.rand(tokens.shape) < 0.85, -100)
     if name == "GPT-2":
-        network.loss_type = "ForCausalLM"  # or it logs a warning, which breaks the graph
+        network.loss_function = network.loss_function  # or a warning breaks the graph
     return network, lambda: network(input_ids=tokens, labels=labels).loss
 
 

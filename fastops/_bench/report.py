@@ -1,12 +1,11 @@
 """The benchmark's table, and its record of the machine."""
 
-import importlib.metadata
 import statistics
 from collections.abc import Sequence
 
 import torch
 
-from .. import _cpu
+from .. import __version__, _cpu
 from .measure import Result
 
 _OURS = ("explicit", "compile+fastops", "floor")
@@ -15,7 +14,7 @@ _OURS = ("explicit", "compile+fastops", "floor")
 def machine(device: str) -> dict[str, str | int]:
     gpu = device == "cuda"
     return {
-        "fastops": importlib.metadata.version("torch-fastops"),
+        "fastops": __version__,
         "torch": str(torch.__version__),
         "device": device,
         "name": torch.cuda.get_device_name() if gpu else torch.cpu.get_capabilities()["cpu_name"],

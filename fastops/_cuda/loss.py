@@ -8,6 +8,7 @@ from torch import Tensor
 from triton import cdiv
 
 from . import tiling
+from .checks import check_dim, require
 from .indices import bind
 from .launcher import VECTOR_BYTES, Launch
 from .layout import Layout, fold
@@ -45,6 +46,7 @@ def _plan(
     scores: bool,
     smooths: bool,
     caps: bool,
+    varies: bool,  # the scale and the cap are read from memory
     device: int,
 ) -> Launch | None:
     layout = fold(shape, dim, strides)
@@ -67,19 +69,46 @@ def _plan(
     return bind(score_lanes, cdiv(layout.lanes, tile.lanes) * parts, tile.warps, device, arguments)
 
 
+def _check(
+    x: Tensor, dim: int, target: Tensor, weight: Tensor | None, *others: Tensor | None
+) -> None:
+    table, upstream, divisor, scale_and_cap = others
+    lanes, wide = target.numel(), torch.promote_types(x.dtype, torch.float32)
+    check_dim(x, dim)
+    require(
+        target.dtype == torch.int64
+        and (lanes * x.size(dim) == x.numel())
+        and (weight is None or weight.numel() == x.size(dim)),
+        "the targets or the class weights do not match the logits",
+    )
+    require(
+        (table is None or (table.numel(), table.dtype) == (4 * lanes, wide))
+        and (upstream is None or (upstream.shape, upstream.dtype) == ((lanes,), wide))
+        and (divisor is None or (divisor.numel(), divisor.dtype) == (1, wide)),
+        "the table, the upstream gradient or its divisor does not match the logits",
+    )
+    require(
+        scale_and_cap is None
+        or (scale_and_cap.shape, scale_and_cap.stride(), scale_and_cap.dtype)
+        == ((2,), (1,), torch.float64),
+        "scale_and_cap must hold two float64 numbers",
+    )
+
+
 def _run(
     x: Tensor,
     dim: int,
     target: Tensor,
     weight: Tensor | None,
-    options: tuple[int, float, float, float | None],
+    options: tuple[int, float, float, float | None, Tensor | None],
     table: Tensor | None = None,
     upstream: Tensor | None = None,
     divisor: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Returns the table, which it makes unless it is given."""
-    ignore_index, smoothing, scale, cap = options
+    ignore_index, smoothing, scale, cap, scale_and_cap = options
+    _check(x, dim, target, weight, table, upstream, divisor, scale_and_cap)
     device, scores = x.get_device(), table is None
     plan = _plan(
         x.shape,
@@ -93,6 +122,7 @@ def _run(
         scores,
         smoothing > 0,
         cap is not None,
+        scale_and_cap is not None,
         device,
     )
     if plan is None:
@@ -107,8 +137,10 @@ def _run(
         mean = (
             weight.mean(dtype=table.dtype) if weight is not None and smoothing and scores else None
         )
-        tensors = x, target.contiguous(), weight, mean, upstream, divisor, table.contiguous(), out
-        plan.on(device, *tensors, floats=(smoothing, scale, cap or math.inf))
+        inputs = x, target.contiguous(), weight, mean, upstream, divisor, scale_and_cap
+        plan.on(
+            device, *inputs, table.contiguous(), out, floats=(smoothing, scale, cap or math.inf)
+        )
     return table
 
 
@@ -121,7 +153,7 @@ def score(
     smoothing: float,
     scale: float,
 ) -> Tensor:
-    return _run(x, dim, target, weight, (ignore_index, smoothing, scale, None))
+    return _run(x, dim, target, weight, (ignore_index, smoothing, scale, None, None))
 
 
 def score_backward(
@@ -137,7 +169,7 @@ def score_backward(
     divisor: Tensor | None,
 ) -> Tensor:
     out = empty_like(x)
-    options = ignore_index, smoothing, scale, None
+    options = ignore_index, smoothing, scale, None, None
     _run(x, dim, target, weight, options, table, upstream, divisor, out)
     return out
 
@@ -150,8 +182,10 @@ def score_rows_(
     smoothing: float,
     scale: float,
     cap: float | None,
+    scale_and_cap: Tensor | None,
     upstream: Tensor | None,
 ) -> Tensor:
+    require(x.dim() == 2 and x.stride(1) == 1, "the logits must be rows")
     out = None if upstream is None else x
-    options = ignore_index, smoothing, scale, cap
+    options = ignore_index, smoothing, scale, cap, scale_and_cap
     return _run(x, 1, target, weight, options, upstream=upstream, out=out)

@@ -74,11 +74,12 @@ def _gradient(heights, position, per_lane, peak, factor, options):
         "mean_weight",
         "upstream",
         "divisor",
+        "scale_and_cap",
         "table",
     ]
 )
 def score_lanes(
-    x, target, weight, mean_weight, upstream, divisor, table, out,
+    x, target, weight, mean_weight, upstream, divisor, scale_and_cap, table, out,
     smoothing: tl.float64, scale: tl.float64, cap: tl.float64,
     lanes, n, inner, parts, part_length, strides, ignore_index, upstream_step,
     SCORES: tl.constexpr, SMOOTHS: tl.constexpr, CAPS: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -103,6 +104,8 @@ def score_lanes(
     WIDE: tl.constexpr = tl.float64 if PRECISE else MATH
     smoothing = tl.full((), smoothing, WIDE if SMOOTHS else MATH)
     scale, cap = tl.full((), scale, MATH), tl.full((), cap, MATH)
+    if scale_and_cap is not None:
+        scale, cap = tl.load(scale_and_cap).to(MATH), tl.load(scale_and_cap + 1).to(MATH)
     slope = (divide(scale, cap),) if CAPS else ()
     unit = cap if CAPS else scale  # the logit of a height of 1
     if ROWS:

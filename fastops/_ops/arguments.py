@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +48,22 @@ def check_number(op: str, name: str, value: float) -> float:
     return value
 
 
+def check_int(op: str, name: str, value: int) -> int:
+    """For public functions: the dispatcher would take a misplaced flag for 0 or 1."""
+    if type(value) is not int and (type(value) is bool or not hasattr(value, "__index__")):
+        raise TypeError(f"fastops.{op}: {name} must be an int, but is {value!r}")
+    return value
+
+
+def as_dtype(op: str, dtype: Any) -> torch.dtype | None:
+    """For public functions. As in torch, Python's `float` is float64."""
+    if dtype is None or isinstance(dtype, torch.dtype):
+        return dtype
+    if dtype is not float:
+        raise TypeError(f"fastops.{op}: dtype must be a torch.dtype, but is {dtype!r}")
+    return torch.float64
+
+
 def check_divisor(op: str, name: str, divisor: float) -> None:
     # Kernels multiply by the reciprocal, in float32.
     if not 1e-30 <= divisor <= 1e30:
@@ -60,21 +77,21 @@ def check_size(op: str, name: str, size: int) -> None:
         raise RuntimeError(f"fastops.{op}: {name} must not be negative, but is {size}")
 
 
-def as_dims(dim: int | Sequence[int]) -> Sequence[int]:
-    return dim if isinstance(dim, Sequence) else [dim]
+def as_dims(op: str, dim: int | Sequence[int] | None) -> list[int]:
+    """For public functions. None is no dims, and so all of them."""
+    dims = [] if dim is None else dim if isinstance(dim, Sequence) else [dim]
+    return [check_int(op, "dim", axis) for axis in dims]
 
 
 def wrap_dim(op: str, dim: int, rank: int) -> int:
     """Counts `dim` from the front. As in torch, a 0-d tensor has one axis for this purpose."""
-    if not hasattr(dim, "__index__"):
-        raise TypeError(f"fastops.{op}: dim must be an int, but is {dim!r}")
     axes = rank or 1
     if not -axes <= dim < axes:
         raise IndexError(
             f"fastops.{op}: dim must be in [{-axes}, {axes - 1}] for a {rank}-d tensor, "
             f"but is {dim}"
         )
-    return dim % axes
+    return int(dim) % axes  # a direct call may bring it in a tensor
 
 
 def wrap_dims(op: str, dims: Sequence[int], rank: int) -> list[int]:

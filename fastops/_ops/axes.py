@@ -66,6 +66,21 @@ def in_layout(
     return result.as_strided_(x.shape, _dense_strides(x.shape, order))
 
 
+def along_axes(compute: Callable[..., Tensor], dims: list[int], *tensors: Tensor) -> Tensor:
+    """`compute(dim, *tensors)` with `dims` made one axis. If they lie apart, that costs copies."""
+    if len(dims) == 1:
+        return compute(dims[0], *tensors)
+    together = list(range(dims[0], dims[0] + len(dims)))
+    moved = [tensor.movedim(dims, together) for tensor in tensors]
+    result = compute(dims[0], *(tensor.flatten(dims[0], together[-1]) for tensor in moved))
+    result.resize_(moved[0].shape)
+    return (
+        result
+        if dims == together
+        else result.movedim(together, dims).clone(memory_format=torch.contiguous_format)
+    )
+
+
 class _Route(NamedTuple):
     view: tuple[list[int], list[int]] | None  # sizes and strides, unless the input will do
     steps: list[int]  # axes of the view

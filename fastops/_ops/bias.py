@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import FLOATS, wrap_dim
+from .arguments import FLOATS, check_int, wrap_dim
 from .axes import empty_after_step, empty_in_layout, in_layout, reduce_axes
 from .registry import Operator, define_composite, define_kernel
 
@@ -124,9 +124,9 @@ _bias_add = _BiasAdd()
 
 def bias_add(input: Tensor, bias: Tensor, dim: int = -1) -> Tensor:
     """`input + bias`, with the vector `bias` along axis `dim`."""
-    return _bias_add.dispatch(input, bias, dim)
+    return _bias_add.dispatch(input, bias, check_int("bias_add", "dim", dim))
 
 
 def bias_grad(grad: Tensor, dim: int = -1) -> Tensor:
     """The sum of `grad` over every axis but `dim`."""
-    return _bias_grad(grad, dim)
+    return _bias_grad(grad, check_int("bias_grad", "dim", dim))

@@ -84,7 +84,7 @@ def _score_chunks(
     bias: Tensor | None,
     target: Tensor,
     weight: Tensor | None,
-    options: Sequence[float | None],
+    options: Sequence[float | Tensor | None],
     upstream: Tensor | None,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:
@@ -132,10 +132,11 @@ def _run(
     smoothing: float,
     scale: float,
     cap: float | None,
+    scale_and_cap: Tensor | None,
     upstream: Tensor | None,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    options = ignore_index, smoothing, scale, cap
+    options = ignore_index, smoothing, scale, cap, scale_and_cap
     # Only on the CPU can ignored rows be counted without a wait, and so left out of the matmuls.
     if x.is_cpu and (kept := (target != ignore_index).nonzero()[:, 0]).size(0) < x.size(0):
         upstream = None if upstream is None else upstream[kept]
@@ -158,8 +159,8 @@ def _fake(x: Tensor, matrix: Tensor, *args: Sequence[bool]) -> tuple[Tensor, ...
 # The table of `x @ matrix.T + bias`, and those gradients of the three that are wanted.
 score_linear = define_composite(
     "_score_linear(Tensor x, Tensor matrix, Tensor? bias, Tensor target, Tensor? weight, "
-    "int ignore_index, float smoothing, float scale, float? cap, Tensor? upstream, bool[3] wanted) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "int ignore_index, float smoothing, float scale, float? cap, Tensor? scale_and_cap, "
+    "Tensor? upstream, bool[3] wanted) -> (Tensor, Tensor, Tensor, Tensor)",
     _run,
     _fake,
 )

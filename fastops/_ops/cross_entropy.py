@@ -8,13 +8,22 @@ from torch._C import DispatchKey, DispatchKeySet
 
 from inductor_patterns import NO_INDEX
 
-from .arguments import check_divisor, check_number, differ, is_surely, math_dtype
+from .arguments import (
+    as_dtype,
+    check_divisor,
+    check_int,
+    check_number,
+    differ,
+    is_surely,
+    math_dtype,
+)
 from .losses import (
     Loss,
     Options,
     check_options,
     check_target,
     check_weight,
+    promoted,
     reduce_table,
     scaled,
     unfused_loss,
@@ -92,7 +101,7 @@ class _CrossEntropy(_LossOfLogits):
         options = check_options(self.name, x, *loss)
         target = check_target(self.name, target, x, x.shape, dim)
         check_weight(self.name, weight, x, x.size(dim), target, options)
-        return x, target, weight, dim, options
+        return x, target, weight, dim, promoted(options, target, given=loss[-1])
 
     def autocast(self, *args: Any) -> tuple[Any, ...]:
         x, target, weight, *options, dtype = self.with_defaults(args)
@@ -199,13 +208,26 @@ def cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`F.cross_entropy`, which stores no log-probabilities and reads no ignored row."""
-    smoothing = check_number("cross_entropy", "label_smoothing", label_smoothing)
-    return _cross_entropy.dispatch(input, target, weight, ignore_index, reduction, smoothing)
+    """`F.cross_entropy`, which stores no log-probabilities and reads no ignored row.
+
+    It has neither `size_average` nor `reduce`. `dtype` is that of the result.
+    """
+    name = "cross_entropy"
+    ignored = check_int(name, "ignore_index", ignore_index)
+    smoothing = check_number(name, "label_smoothing", label_smoothing)
+    options = ignored, reduction, smoothing, as_dtype(name, dtype)
+    return _cross_entropy.dispatch(input, target, weight, *options)
 
 
-def token_log_probs(logits: Tensor, index: Tensor, temperature: float = 1.0) -> Tensor:
-    """`log_softmax(logits / temperature, -1)` gathered at `index`, in the shape of `index`."""
-    temperature = check_number("token_log_probs", "temperature", temperature)
-    return _token_log_probs.dispatch(logits, index, temperature)
+def token_log_probs(
+    logits: Tensor, index: Tensor, temperature: float = 1.0, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`log_softmax(logits / temperature, -1)` gathered at `index`, in the shape of `index`.
+
+    `dtype` is that of the result. Float32 keeps the digits that a 16-bit log-prob would lose.
+    """
+    name = "token_log_probs"
+    temperature = check_number(name, "temperature", temperature)
+    return _token_log_probs.dispatch(logits, index, temperature, as_dtype(name, dtype))

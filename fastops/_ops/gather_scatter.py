@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import FLOATS, check_size, differ, is_surely, math_dtype
+from .arguments import FLOATS, check_int, check_size, differ, is_surely, math_dtype
 from .registry import Operator, define_kernel
 from .segments import (
     FAMILY,
@@ -169,4 +169,5 @@ def gather_scatter(
     x: Tensor, src: Tensor, dst: Tensor, num_rows: int, weight: Tensor | None = None
 ) -> Tensor:
     """`out[dst[e]] += weight[e] * x[src[e]]` for each edge e, starting from `num_rows` of zeros."""
-    return _gather_scatter.dispatch(x, src, dst, num_rows, weight)
+    rows = check_int("gather_scatter", "num_rows", num_rows)
+    return _gather_scatter.dispatch(x, src, dst, rows, weight)

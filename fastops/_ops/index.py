@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import FLOATS, check_size, differ, is_surely, math_dtype, wrap_dim
+from .arguments import FLOATS, check_int, check_size, differ, is_surely, math_dtype, wrap_dim
 from .registry import Operator
 from .segments import (
     as_vector,
@@ -96,7 +96,7 @@ class _IndexSelectBackward(Operator):
     def run(self, grad: Tensor, sizes: Sequence[int], dim: int, index: Tensor) -> Tensor:
         if not sizes:
             return self.run(grad[None], [1], 0, index).resize_(())
-        return sum_by_index(grad, dim, as_vector(index), sizes[dim], grad.dtype)
+        return sum_by_index(grad, dim, as_vector(index), int(sizes[dim]), grad.dtype)
 
     def reference(self, grad: Tensor, sizes: Sequence[int], dim: int, index: Tensor) -> Tensor:
         wide = grad.to(math_dtype(grad.dtype))
@@ -194,13 +194,13 @@ _embedding_backward = _EmbeddingBackward()
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """`torch.index_select`, with `index_select_backward` for its gradient."""
-    return _index_select.dispatch(input, dim, index)
+    return _index_select.dispatch(input, check_int("index_select", "dim", dim), index)
 
 
 def index_select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: Tensor) -> Tensor:
     """`torch.zeros(sizes).index_add(dim, index, grad)`, in a fixed order and rounded once."""
     call = _index_select_backward if type(index) is Tensor else _index_select_backward.dispatch
-    return call(grad, sizes, dim, index)
+    return call(grad, sizes, check_int("index_select_backward", "dim", dim), index)
 
 
 def embedding_backward(
@@ -211,4 +211,6 @@ def embedding_backward(
     scale_grad_by_freq: bool = False,
 ) -> Tensor:
     """The gradient of an embedding's weight. A `padding_idx` of -1 means none."""
-    return _embedding_backward.dispatch(grad, indices, num_weights, padding_idx, scale_grad_by_freq)
+    rows = check_int("embedding_backward", "num_weights", num_weights)
+    padding_idx = check_int("embedding_backward", "padding_idx", padding_idx)
+    return _embedding_backward.dispatch(grad, indices, rows, padding_idx, scale_grad_by_freq)

@@ -1,5 +1,6 @@
 """A linear layer and its cross entropy, without the tensor of logits."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,21 +9,29 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C import DispatchKeySet
 
-from .arguments import HALVES, check_divisor, check_number, differ, math_dtype
+from .alternatives import reading
+from .arguments import HALVES, as_dtype, check_divisor, check_int, check_number, differ, math_dtype
 from .chunks import score_linear
+from .cross_entropy import cross_entropy
 from .losses import (
     Loss,
     Options,
     check_options,
     check_target,
     check_weight,
+    promoted,
     reduce_table,
     unfused_loss,
     without_ignored,
 )
+from .registry import define_composite
 
 # Until the loss scale is known, gradients of float16 logits are kept just below this.
 _FLOAT16_HEADROOM = 2.0**14
+
+# A compiled graph would drop a `clone`, and save the original.
+_copy = define_composite("_copy(Tensor x) -> Tensor", torch.clone, torch.empty_like)
+torch.library.register_autograd(_copy, lambda ctx, grad: grad)
 
 
 def _score(
@@ -33,7 +42,8 @@ def _score(
     if upstream is not None:
         upstream = upstream.reshape(-1).expand(count)
     tensors = x.reshape(count, x.size(-1)), matrix, bias, target.reshape(count), weight
-    return score_linear(*tensors, *options.for_kernels, options.cap, upstream, wanted)
+    numbers = *options.for_kernels, options.cap, options.scale_and_cap
+    return score_linear(*tensors, *numbers, upstream, wanted)
 
 
 def _stand_in(x: Tensor, weight: Tensor | None, options: Options) -> Tensor:
@@ -42,14 +52,26 @@ def _stand_in(x: Tensor, weight: Tensor | None, options: Options) -> Tensor:
     if x.dtype != torch.float16:
         return one
     largest = one if weight is None else weight.abs().amax().to(one.dtype).clamp(min=1e-30)
+    if options.scale_and_cap is not None:
+        largest = largest * options.scale_and_cap[0].abs().to(one.dtype).clamp(min=1e-6)
     return _FLOAT16_HEADROOM / options.scale / largest
 
 
-def _scaled(gradient: Tensor, factor: Tensor, like: Tensor) -> Tensor:
-    if like.dtype not in HALVES:
-        return (gradient * factor).view(like.shape)
-    # A 0-d factor would be rounded to 16 bits first, and a plain product would be float32.
-    return torch.mul(gradient, factor[None], out=like.new_empty(gradient.shape)).view(like.shape)
+def _safe_from_edits(x: Tensor, matrix: Tensor, bias: Tensor | None) -> tuple[Tensor | None, ...]:
+    """With copies of those that `F.linear` does not save, which a program is free to edit."""
+    with torch.enable_grad():  # second derivatives pass through the copies
+        return (
+            x if matrix.requires_grad else _copy(x),
+            matrix if x.requires_grad else _copy(matrix),
+            None if bias is None else _copy(bias),
+        )
+
+
+def _scaled(gradient: Tensor, factors: Tensor, like: Tensor) -> Tensor:
+    """`factors` is not 0-d, or it would be rounded to the 16 bits of a gradient first."""
+    # A plain product would be float32.
+    out = like.new_empty(gradient.shape) if like.dtype in HALVES else None
+    return torch.mul(gradient, factors, out=out).view(like.shape)
 
 
 class _LossOfLinear(Loss):
@@ -76,16 +98,16 @@ class _LossOfLinear(Loss):
     def record(self, ctx: Any, keyset: DispatchKeySet, *args: Any) -> Tensor:
         x, matrix, bias, target, weight, options = args
         ctx.options, ctx.wanted = options, [t is not None and t.requires_grad for t in args[:3]]
+        kept = *_safe_from_edits(x, matrix, bias), target, weight
         if options.reduction == "none":
-            ctx.save_for_backward(*args[:5])
-            return reduce_table(_score(args)[0], target, options)[0]
+            ctx.save_for_backward(*kept)
+            return reduce_table(_score((*kept, options))[0], target, options)[0]
         # The gradients are linear in one number, so they are made while the logits are at hand.
         stand_in = _stand_in(x, weight, options)
         table, *gradients = _score(args, stand_in, ctx.wanted)
         result, divisor = reduce_table(table, target, options)
-        if divisor is not None:
-            stand_in = stand_in * divisor.where((target != options.ignore_index).any(), 1)
-        ctx.save_for_backward(x, matrix, bias, target, weight, stand_in, *gradients)
+        stand_in = stand_in if divisor is None else stand_in * divisor
+        ctx.save_for_backward(*kept, stand_in, *gradients)
         return result
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -97,9 +119,12 @@ class _LossOfLinear(Loss):
         if ctx.options.reduction == "none":
             found = zip(_score(args, grad, ctx.wanted)[1:], args, ctx.wanted, strict=False)
             return tuple(g.view(t.shape).to(t.dtype) if wanted else None for g, t, wanted in found)
-        factor = grad / saved[5]
-        found = zip(saved[6:], args, ctx.wanted, strict=False)
-        return tuple(_scaled(g, factor, t) if wanted else None for g, t, wanted in found)
+        # As in torch, an infinite factor gives NaN, and no factor reaches an ignored row.
+        factor = (grad / saved[5]).nan_to_num(math.nan, math.nan, math.nan)
+        counts = (args[3] != ctx.options.ignore_index).reshape(args[3].numel(), 1)
+        factors = factor.where(counts, 0), *[factor.where(counts.any(0), 0)] * 2
+        scalings = zip(saved[6:], factors, args, ctx.wanted, strict=False)
+        return tuple(_scaled(g, f, t) if wanted else None for g, f, t, wanted in scalings)
 
 
 class _LinearCrossEntropy(_LossOfLinear):
@@ -128,13 +153,19 @@ class _LinearCrossEntropy(_LossOfLinear):
                 "fastops.linear_cross_entropy: the input must have an axis of features and "
                 f"linear_weight two axes, but they have {list(x.shape)} and {list(matrix.shape)}"
             )
+        if differ(matrix.shape[1:], x.shape[-1:]) and not differ(matrix.shape[:1], x.shape[-1:]):
+            raise RuntimeError(
+                "fastops.linear_cross_entropy: linear_weight must be [classes, features], as in "
+                f"nn.Linear, but is {matrix.dtype}{list(matrix.shape)} for {x.size(-1)} features, "
+                "which looks transposed; pass its .T"
+            )
         classes = matrix.size(0)
         self._check_parameter("linear_weight", matrix, x, [classes, x.size(-1)])
         if bias is not None:
             self._check_parameter("linear_bias", bias, x, [classes])
         target = check_target(self.name, target, x, [*x.shape[:-1], classes], x.dim() - 1)
         check_weight(self.name, weight, x, classes, target, options)
-        return x, matrix, bias, target, weight, options
+        return x, matrix, bias, target, weight, promoted(options, target, given=dtype)
 
     def _check_parameter(self, name: str, tensor: Tensor, x: Tensor, shape: list[int]) -> None:
         if differ(tensor.shape, shape) or (tensor.dtype, tensor.device) != (x.dtype, x.device):
@@ -164,11 +195,22 @@ class _ScaledLinearCrossEntropy(_LossOfLinear):
         super().__init__(
             "_linear_cross_entropy(Tensor x, Tensor matrix, Tensor? bias, Tensor target, "
             "Tensor? weight, int ignore_index, float smoothing, str reduction, ScalarType dtype, "
-            "float scale, float? cap) -> Tensor"
+            "float scale, float? cap, Tensor? scale_and_cap) -> Tensor"
         )
 
     def check(self, *args: Any) -> tuple[Any, ...]:
         return *args[:5], Options(*args[5:])
+
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        for_x, for_matrix, *rest = gradients = super().backward(ctx, grad)
+        if torch.is_grad_enabled():  # these come from stock's own matmuls
+            return gradients
+        x, matrix = ctx.saved_tensors[:2]
+        return (
+            None if for_x is None else reading(for_x, matrix),
+            None if for_matrix is None else reading(for_matrix, x),
+            *rest,
+        )
 
 
 _linear_cross_entropy = _LinearCrossEntropy()
@@ -182,18 +224,29 @@ def linear_cross_entropy(
     *,
     linear_bias: Tensor | None = None,
     weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     softcap: float | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The cross entropy of `F.linear(input, linear_weight, linear_bias)`, a chunk at a time.
 
     Classes are on the last axis. With `softcap`, logits become `softcap * tanh(logits / softcap)`.
+    `dtype` is that of the result.
     """
     name = "linear_cross_entropy"
+    ignored = -100 if ignore_index is None else check_int(name, "ignore_index", ignore_index)
     smoothing = check_number(name, "label_smoothing", label_smoothing)
     cap = None if softcap is None else check_number(name, "softcap", softcap)
+    if linear_weight.dim() > 2 and input.dim() == 2:
+        # As in torch, the axes between the first and the last hold further sets of classes.
+        bias = None if linear_bias is None else linear_bias.flatten()
+        logits = F.linear(input, linear_weight.flatten(0, -2), bias)
+        logits = logits if cap is None else (logits / cap).tanh() * cap
+        logits = logits.unflatten(1, linear_weight.shape[:-1])
+        return cross_entropy(logits, target, weight, ignored, reduction, smoothing, dtype)
+    options = ignored, reduction, smoothing, cap, as_dtype(name, dtype)
     return _linear_cross_entropy.dispatch(
-        input, linear_weight, target, linear_bias, weight, ignore_index, reduction, smoothing, cap
+        input, linear_weight, target, linear_bias, weight, *options
     )

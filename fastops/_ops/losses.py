@@ -46,10 +46,12 @@ define_kernel(
     "Tensor? divisor) -> Tensor",
     lambda x, *_: x.new_empty(x.shape),
 )
-# Given `upstream`, it also overwrites the logits with their gradient.
+# Given `upstream`, it also overwrites the logits with their gradient. `scale_and_cap` takes the
+# place of those two numbers where they vary between the calls of a compiled graph.
 score_rows_ = define_kernel(
     _FAMILY,
-    f"_score_rows_(Tensor(a!) x, {_TARGETS}, float? cap, Tensor? upstream) -> Tensor",
+    f"_score_rows_(Tensor(a!) x, {_TARGETS}, float? cap, Tensor? scale_and_cap, Tensor? upstream) "
+    "-> Tensor",
     lambda x, target, *_: _empty_table(x, target),
 )
 
@@ -61,6 +63,7 @@ class Options(NamedTuple):
     dtype: torch.dtype  # of the result
     scale: float = 1.0
     cap: float | None = None
+    scale_and_cap: Tensor | None = None  # as `_score_rows_` takes it
 
     @property
     def for_kernels(self) -> tuple[int, float, float]:
@@ -122,6 +125,11 @@ def check_weight(
         raise RuntimeError(f"fastops.{op}: weight must not require a gradient, but does")
 
 
+def promoted(options: Options, target: Tensor, given: torch.dtype | None) -> Options:
+    """As in torch, probabilities of a wider dtype widen the result, unless its dtype is given."""
+    return options._replace(dtype=given or torch.promote_types(options.dtype, target.dtype))
+
+
 def reduce_table(table: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Tensor | None]:
     """The result, and what a mean was divided by."""
     if options.reduction == "none":
@@ -136,7 +144,9 @@ def reduce_table(table: Tensor, target: Tensor, options: Options) -> tuple[Tenso
 def scaled(logits: Tensor, options: Options) -> Tensor:
     """Up to a shift along the last axis."""
     if options.cap is not None:
-        return (logits * (options.scale / options.cap)).tanh() * options.cap
+        varying = options.scale_and_cap
+        scale, cap = (options.scale, options.cap) if varying is None else varying.unbind()
+        return (logits * (scale / cap)).tanh() * cap
     if options.scale > 1:  # scaling first could overflow
         logits = logits - logits.detach().amax(-1, keepdim=True)
     return logits * options.scale

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,14 +11,21 @@ from torch import Tensor
 from .arguments import (
     HALVES,
     as_dims,
+    as_dtype,
     check_float,
     check_number,
     is_surely,
     math_dtype,
-    wrap_dim,
     wrap_dims,
 )
-from .axes import empty_after_step, empty_in_layout, in_layout, reduce_axes, reduced_shape
+from .axes import (
+    along_axes,
+    empty_after_step,
+    empty_in_layout,
+    in_layout,
+    reduce_axes,
+    reduced_shape,
+)
 from .registry import Operator, define_kernel
 
 _FAMILY = "norm"
@@ -161,8 +169,6 @@ class _PNorm(Operator):
     ) -> tuple[Any, ...]:
         if not x.is_complex():
             check_float(self.name, "the dtype of input x", x.dtype)
-        if not isinstance(dtype, torch.dtype | None):
-            raise TypeError(f"fastops.p_norm: dtype must be a torch.dtype, but is {dtype!r}")
         if dtype is not None and (
             dtype.is_complex != x.is_complex() or torch.promote_types(x.dtype, dtype) != dtype
         ):
@@ -225,69 +231,79 @@ class _PNorm(Operator):
 
 class _NormalizeBackward(_Gradient):
     def __init__(self) -> None:
-        arguments = "float p, int dim, float eps"
-        super().__init__(f"_normalize_gradient(Tensor x, Tensor grad, {arguments}) -> Tensor")
+        super().__init__(
+            "_normalize_gradient(Tensor x, Tensor grad, float p, int[] dim, float eps) -> Tensor"
+        )
         self._kernel = define_kernel(
             _FAMILY,
-            f"_normalize_backward(Tensor x, Tensor grad, Tensor norm, {arguments}) -> Tensor",
+            "_normalize_backward(Tensor x, Tensor grad, Tensor norm, float p, int dim, float eps) "
+            "-> Tensor",
             _like_x,
         )
 
-    def run(self, x: Tensor, grad: Tensor, p: float, dim: int, eps: float) -> Tensor:
-        def compute(dims: list[int], x: Tensor, grad: Tensor) -> Tensor:
-            if math.isinf(p):  # the kernel keeps one sum, and ties need a second
-                return self.reference(x, grad, p, dims[0], eps).contiguous()
-            norm = _norm_kernel(x, p, dims[0], math_dtype(x.dtype))
-            return self._kernel(x, grad, norm, p, dims[0], eps)
+    def run(self, x: Tensor, grad: Tensor, p: float, dims: list[int], eps: float) -> Tensor:
+        def compute(dim: int, x: Tensor, grad: Tensor) -> Tensor:
+            # The kernel keeps one sum. Ties need a second, and a count must not read the first.
+            if p == 0 or math.isinf(p):
+                return self.reference(x, grad, p, [dim], eps).contiguous()
+            norm = _norm_kernel(x, p, dim, math_dtype(x.dtype))
+            return self._kernel(x, grad, norm, p, dim, eps)
 
-        return in_layout(compute, [dim], x, grad)
+        return in_layout(partial(along_axes, compute), dims, x, grad)
 
-    def reference(self, x: Tensor, grad: Tensor, p: float, dim: int, eps: float) -> Tensor:
+    def reference(self, x: Tensor, grad: Tensor, p: float, dims: list[int], eps: float) -> Tensor:
         wide = x.to(math_dtype(x.dtype))
-        norm = _reference_norm(wide, p, [dim])
+        norm = _reference_norm(wide, p, dims)
         divisor = norm.masked_fill(norm < eps, eps)
-        along_result = (grad * (wide / divisor)).sum(dim, keepdim=True).masked_fill(norm < eps, 0)
-        return ((grad - along_result * _reference_slope(wide, norm, p, [dim])) / divisor).to(
-            x.dtype
-        )
+        along_result = (grad * (wide / divisor)).sum(dims, keepdim=True)
+        along_result = along_result.masked_fill((norm < eps) | (p == 0), 0)
+        across = grad - along_result * _reference_slope(wide, norm, p, dims)
+        return (across / divisor).to(x.dtype)
 
-    def batched(self, x: Tensor, grad: Tensor, p: float, dim: int, eps: float) -> Tensor:
-        return self.op(x.unsqueeze(-1), grad.unsqueeze(-1), p, dim + 1, eps).squeeze(-1)
+    def batched(self, x: Tensor, grad: Tensor, p: float, dims: list[int], eps: float) -> Tensor:
+        dims = [dim + 1 for dim in dims]
+        return self.op(x.unsqueeze(-1), grad.unsqueeze(-1), p, dims, eps).squeeze(-1)
 
 
 class _Normalize(Operator):
     widens_under_autocast = True
 
     def __init__(self) -> None:
-        super().__init__("normalize(Tensor x, float p=2.0, int dim=1, float eps=1e-12) -> Tensor")
+        super().__init__(
+            "normalize(Tensor x, float p=2.0, int[1] dim=1, float eps=1e-12) -> Tensor"
+        )
         self._backward = _NormalizeBackward().op
         self._kernel = define_kernel(
             _FAMILY, "_normalize(Tensor x, float p, int dim, float eps) -> Tensor", _like_x
         )
 
-    def check(self, x: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> tuple[Any, ...]:
+    def check(
+        self, x: Tensor, p: float = 2.0, dims: Sequence[int] = (1,), eps: float = 1e-12
+    ) -> tuple[Any, ...]:
         if not x.is_complex():
             check_float(self.name, "the dtype of input x", x.dtype)
         if math.isnan(eps):
             raise ValueError("fastops.normalize: eps must be a number, but is nan")
-        dim = wrap_dim(self.name, dim, x.dim())
-        return x, _check_order(self.name, p, x, [dim]), dim, float(eps)
+        dims = wrap_dims(self.name, dims, x.dim())
+        return x, _check_order(self.name, p, x, dims), dims, float(eps)
 
     def fake(self, *args: Any) -> Tensor:
         return empty_in_layout(args[0], args[0].dtype)
 
-    def run(self, x: Tensor, p: float, dim: int, eps: float) -> Tensor:
-        return in_layout(lambda dims, x: self._kernel(x, p, dims[0], eps), [dim], x)
+    def run(self, x: Tensor, p: float, dims: list[int], eps: float) -> Tensor:
+        return in_layout(partial(along_axes, lambda dim, x: self._kernel(x, p, dim, eps)), dims, x)
 
-    def reference(self, x: Tensor, p: float, dim: int, eps: float) -> Tensor:
+    def reference(self, x: Tensor, p: float, dims: list[int], eps: float) -> Tensor:
         wide = x.to(math_dtype(x.dtype))
-        norm = _reference_norm(wide, p, [dim])
+        norm = _reference_norm(wide, p, dims)
         # Not `clamp`, whose gradient at eps differs between versions of torch.
         return (wide / norm.masked_fill(norm < eps, eps)).to(x.dtype)
 
-    def batched(self, x: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
-        dim = wrap_dim(self.name, dim, x.dim() - 1) + 1
-        return self.op(x.unsqueeze(-1), p, dim, eps).squeeze(-1)
+    def batched(
+        self, x: Tensor, p: float = 2.0, dims: Sequence[int] = (1,), eps: float = 1e-12
+    ) -> Tensor:
+        dims = [dim + 1 for dim in wrap_dims(self.name, dims, x.dim() - 1)]
+        return self.op(x.unsqueeze(-1), p, dims, eps).squeeze(-1)
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         return (self._backward(*ctx.saved_tensors, grad, *ctx.options),)
@@ -305,12 +321,13 @@ def p_norm(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """As `torch.linalg.vector_norm`, without overflow, underflow or drift."""
-    dims = None if dim is None else as_dims(dim)
-    dtype = torch.float64 if dtype is float else dtype
-    return _p_norm(input, check_number("p_norm", "p", p), dims, keepdim, dtype)
+    p, dims = check_number("p_norm", "p", p), as_dims("p_norm", dim)
+    return _p_norm(input, p, dims or None, keepdim, as_dtype("p_norm", dtype))
 
 
-def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
+def normalize(
+    input: Tensor, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12
+) -> Tensor:
     """`input / max(norm, eps)`, as `torch.nn.functional.normalize`, in one kernel."""
-    p, eps = check_number("normalize", "p", p), check_number("normalize", "eps", eps)
-    return _normalize(input, p, dim, eps)
+    p = 2.0 if p == "fro" else check_number("normalize", "p", p)
+    return _normalize(input, p, as_dims("normalize", dim), check_number("normalize", "eps", eps))

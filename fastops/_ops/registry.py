@@ -43,8 +43,16 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callabl
     def load() -> Callable[..., Any]:
         return getattr(importlib.import_module(f"fastops._cuda.{family}"), name.removeprefix("_"))
 
-    TRITON_KERNELS[name] = lambda *args: load()(*args)
-    _LIBRARY.impl(name, TRITON_KERNELS[name], "CUDA")
+    def on_cuda(x: Tensor, *args: Any) -> Any:
+        # A launch takes bare pointers, and would read those of another device.
+        device = x.get_device()
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.get_device() != device:
+                raise RuntimeError(f"fastops: tensors are on both {x.device} and {arg.device}")
+        return load()(x, *args)
+
+    TRITON_KERNELS[name] = on_cuda
+    _LIBRARY.impl(name, on_cuda, "CUDA")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     label = f"fastops::{name}"
 
@@ -52,7 +60,7 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callabl
     def call(x: Tensor, *args: Any) -> Any:
         if x.is_cuda and type(x) in _PLAIN:
             with _RecordFunctionFast(label):
-                return load()(x, *args)
+                return on_cuda(x, *args)
         return op._op(x, *args)
 
     return call
@@ -64,6 +72,11 @@ def define_composite(schema: str, run: Callable[..., Any], fake: Callable[..., A
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     return op
+
+
+def define_decomposed(schema: str, run: Callable[..., Any]) -> None:
+    """A private op of which a compiled graph holds only what `run` calls."""
+    _LIBRARY.impl(_define(schema)[0], run, "CompositeImplicitAutograd")
 
 
 @functools.cache

@@ -25,8 +25,8 @@ def _lanes(op: str, x: Tensor, *dims: int) -> list[int | None]:
     return [None if axis in mixed else axis for axis in range(x.dim())]
 
 
-def _along(op: str, x: Tensor, dim: int) -> Axes:
-    return {0: _lanes(op, x, dim)}, _lanes(op, x, dim)
+def _along(op: str, x: Tensor, *dims: int) -> Axes:
+    return {0: _lanes(op, x, *dims)}, _lanes(op, x, *dims)
 
 
 def _reduction(op: str, x: Tensor, dims: Sequence[int] | None, keepdim: bool) -> Axes:
@@ -66,7 +66,7 @@ def _loss(op: str, x: Tensor, dim: int, target: Tensor, at: int, reduction: str)
     return {0: with_classes, at: targets}, lanes if reduction == "none" else []
 
 
-def _token_log_probs(op: str, logits: Tensor, index: Tensor, temperature: float) -> Axes:
+def _token_log_probs(op: str, logits: Tensor, index: Tensor, *options: Any) -> Axes:
     lanes = _lanes(op, logits, -1)
     return {0: lanes, 1: lanes}, lanes[: index.dim()]
 
@@ -74,7 +74,7 @@ def _token_log_probs(op: str, logits: Tensor, index: Tensor, temperature: float)
 _AXES: dict[str, Callable[..., Axes]] = {
     "softmax": lambda op, x, dim, *_: _along(op, x, dim),
     "log_softmax": lambda op, x, dim, *_: _along(op, x, dim),
-    "normalize": lambda op, x, p, dim, eps: _along(op, x, dim),
+    "normalize": lambda op, x, p, dims, eps: _along(op, x, *dims),
     "logsumexp": _reduction,
     "p_norm": lambda op, x, p, dims, keepdim, dtype: _reduction(op, x, dims, keepdim),
     "bias_add": lambda op, x, bias, dim: _bias(op, x, dim, adds=True),
@@ -140,8 +140,8 @@ def _mean(name: str, op: Callable[..., Tensor], args: Sequence[Any]) -> Tensor:
     """The ranks may hold unlike numbers of targets that count, so their means will not do."""
     x, (target_at, weight_at) = args[0], _LOSSES[name]
     dtype, sums = math_dtype(x.dtype), list(args)
-    sums[weight_at + 2] = "sum"
-    total = _on_shards(name, lambda *shards: op(*shards, dtype), sums)
+    sums[weight_at + 2], sums[-1] = "sum", dtype
+    total = _on_shards(name, op, sums)
 
     target, weight, ignore_index = args[target_at], *args[weight_at : weight_at + 2]
     if target.is_floating_point():
@@ -154,7 +154,9 @@ def _mean(name: str, op: Callable[..., Tensor], args: Sequence[Any]) -> Tensor:
         counts = target.long() != ignore_index
         terms = counts if weight is None else weight[target.long().where(counts, 0)] * counts
         divisor = terms.sum(dtype=dtype)
-    return (total / divisor).to(dtype if torch.is_autocast_enabled(x.device.type) else x.dtype)
+    is_autocast = torch.is_autocast_enabled(x.device.type)
+    default = dtype if is_autocast else torch.promote_types(x.dtype, target.dtype)
+    return (total / divisor).to(args[-1] or default)
 
 
 def run(name: str, op: Callable[..., Tensor], args: Sequence[Any]) -> Tensor:

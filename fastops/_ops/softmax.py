@@ -10,15 +10,17 @@ from torch import Tensor
 from .arguments import (
     HALVES,
     as_dims,
+    as_dtype,
     check_alike,
     check_divisor,
     check_float,
+    check_int,
     check_number,
     math_dtype,
     wrap_dim,
     wrap_dims,
 )
-from .axes import empty_after_step, reduce_axes, reduced_shape
+from .axes import along_axes, empty_after_step, reduce_axes, reduced_shape
 from .registry import Operator, define_kernel
 
 _FAMILY = "softmax"
@@ -146,12 +148,7 @@ class _LogSumExpBackward(Operator):
     def run(self, grad: Tensor, x: Tensor, dims: list[int]) -> Tensor:
         if x.dim() == 0:
             return self._kernel(x[None], grad, 0).resize_(())
-        # The kernel takes one axis. Axes that are apart in memory cost a copy.
-        together = list(range(dims[0], dims[0] + len(dims)))
-        moved = x.movedim(dims, together)
-        result = self._kernel(moved.flatten(together[0], together[-1]), grad, dims[0])
-        result.resize_(moved.shape)  # autograd forbids editing a view that an op returned
-        return result if dims == together else result.movedim(together, dims).contiguous()
+        return along_axes(lambda dim, x: self._kernel(x, grad, dim), dims, x)
 
     def reference(self, grad: Tensor, x: Tensor, dims: list[int]) -> Tensor:
         wide = x.to(math_dtype(x.dtype))
@@ -225,22 +222,25 @@ _log_softmax = _Softmax(
 _logsumexp = _LogSumExp()
 
 
+def _options(op: str, dim: int, dtype: torch.dtype | None, temperature: float) -> tuple[Any, ...]:
+    temperature = check_number(op, "temperature", temperature)
+    return check_int(op, "dim", dim), as_dtype(op, dtype), temperature
+
+
 def softmax(
     input: Tensor, dim: int, dtype: torch.dtype | None = None, temperature: float = 1.0
 ) -> Tensor:
     """`torch.softmax(input.to(dtype) / temperature, dim)`, without the intermediate tensors."""
-    dtype = torch.float64 if dtype is float else dtype
-    return _softmax(input, dim, dtype, check_number("softmax", "temperature", temperature))
+    return _softmax(input, *_options("softmax", dim, dtype, temperature))
 
 
 def log_softmax(
     input: Tensor, dim: int, dtype: torch.dtype | None = None, temperature: float = 1.0
 ) -> Tensor:
     """`torch.log_softmax(input.to(dtype) / temperature, dim)`, without the intermediate tensors."""
-    dtype = torch.float64 if dtype is float else dtype
-    return _log_softmax(input, dim, dtype, check_number("log_softmax", "temperature", temperature))
+    return _log_softmax(input, *_options("log_softmax", dim, dtype, temperature))
 
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
     """`torch.logsumexp(input, dim, keepdim)`, in one pass over `input`."""
-    return _logsumexp(input, as_dims(dim), keepdim)
+    return _logsumexp(input, as_dims("logsumexp", dim), keepdim)

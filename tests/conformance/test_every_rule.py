@@ -9,7 +9,10 @@ from inductor_patterns import RULES
 
 # Each rule's plainest program, of a matrix and an index, and the matches that must fire in it.
 PROGRAMS = {
-    "log_of_softmax": (lambda x, i: x.softmax(1).log(), ["log_of_softmax"]),
+    "log_of_softmax": (
+        lambda x, i: x.softmax(1).log(),
+        ["log_of_softmax_backward", "log_of_softmax"],
+    ),
     "linear_cross_entropy": (
         lambda x, i: F.cross_entropy(F.linear(x, x.cos()), i),
         ["linear_cross_entropy"],

@@ -331,6 +331,7 @@ _X, _I = torch.zeros(3, 4), torch.tensor([0, 1, 1])
         (lambda: fastops.embedding_backward(_X, _I[:2], 3), RuntimeError, r"grad .* \[3, 4\]"),
         (lambda: fastops.embedding_backward(_X, _I, 3, 3), IndexError, "padding_idx .* is 3"),
         (lambda: fastops.embedding_backward(_X, _I, 3, -2), IndexError, "padding_idx .* is -2"),
+        (lambda: fastops.embedding_backward(_X, _I, 3, True), TypeError, "padding_idx .* True"),
         (lambda: fastops.gather_scatter(_X[0, 0], _I, _I, 3), IndexError, "x .* 0-d"),
         (lambda: fastops.gather_scatter(_X, _I, _I[:2], 3), RuntimeError, "src and dst .* 3 and 2"),
         (lambda: fastops.gather_scatter(_X, _I, _I, -3), RuntimeError, "num_rows .* -3"),

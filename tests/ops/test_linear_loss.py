@@ -135,6 +135,56 @@ def test_ignored_rows_reach_nothing(device):
         assert not any(gradient.any() for gradient in gradients)
 
 
+def _assert_as_stock(args, **options):
+    results, expected = (with_gradients(f, *args, **options) for f in (ours, stock))
+    # Where stock has an infinite gradient, which is rare, we have NaN.
+    expected = [t.nan_to_num(math.nan, math.nan, math.nan) for t in expected]
+    torch.testing.assert_close(list(results), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=dtype_id)
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("upstream", [0, math.inf, -math.inf, math.nan])
+def test_a_factor_that_is_zero_or_not_finite(device, dtype, reduction, upstream):
+    *_, target = args = sample(9, 8, 21, dtype, device)
+    for ignored in (slice(None, None, 2), slice(None)):
+        target[ignored] = -100
+        _assert_as_stock(args, upstream=upstream, reduction=reduction)
+
+
+def test_ignored_rows_beside_classes_without_weight(device):
+    *_, target = args = sample(9, 8, 21, device=device)
+    target[::2] = -100
+    _assert_as_stock(args, weight=torch.zeros(21, device=device))
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("trained", [0, 1], ids=["input", "weight"])
+def test_what_a_linear_layer_does_not_save_may_be_edited(device, trained, reduction, compiles):
+    *tensors, target = sample(9, 8, 21, device=device)
+
+    def derivatives(function):
+        x, matrix, bias = args = [t.clone() for t in tensors]
+        leaf = args[trained].requires_grad_()
+        loss = function(x, matrix, bias, target, reduction=reduction).sum()
+        leaf.detach().zero_(), bias.zero_()
+        (gradient,) = torch.autograd.grad(loss, leaf, create_graph=not compiles)
+        return gradient, compiles or torch.autograd.grad(gradient.square().sum(), leaf)
+
+    function = torch.compile(ours) if compiles else ours
+    torch.testing.assert_close(derivatives(function), derivatives(stock))
+
+
+def test_what_torchs_namesake_takes(device):
+    x, matrix, bias, target = sample(6, 3, 20, device=device)
+    target[0] = -100
+    assert_same(ours(x, matrix, bias, target, ignore_index=None), ours(x, matrix, bias, target))
+    sets = torch.randint(5, (6, 4), device=device)
+    expected = F.cross_entropy(F.linear(x, matrix, bias).view(6, 5, 4), sets)
+    torch.testing.assert_close(ours(x, matrix.view(5, 4, 3), bias.view(5, 4), sets), expected)
+
+
 def _matmuls_and_largest_tensor(function):
     with profile(
         activities=[ProfilerActivity.CPU], record_shapes=True, acc_events=True
@@ -206,6 +256,8 @@ def test_probability_targets(device):
     x, matrix, bias, _ = sample(6, 3, 5, device=device)
     args = x, matrix, bias, torch.rand(6, 5, device=device)
     torch.testing.assert_close(with_gradients(ours, *args), with_gradients(stock, *args))
+    wide = args[3].double()
+    assert ours(*args[:3], wide).dtype == fastops.cross_entropy(args[3], wide).dtype == wide.dtype
 
 
 _X, _W, _B, _T = sample(3, 4, 5)
@@ -214,7 +266,7 @@ _X, _W, _B, _T = sample(3, 4, 5)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: ours(_X, _W.T, _B, _T), RuntimeError, r"linear_weight .* torch.float32\[4, 5\]"),
+        (lambda: ours(_X, _W.T, _B, _T), RuntimeError, r"linear_weight .*\[4, 5\] .* transposed"),
         (lambda: ours(_X, _W.half(), _B, _T), RuntimeError, "linear_weight .* torch.float16"),
         (lambda: ours(_X, _W[0], _B, _T), RuntimeError, r"linear_weight .* \[4\]"),
         (lambda: ours(_X, _W, _B[:2], _T), RuntimeError, r"linear_bias .* torch.float32\[2\]"),

@@ -233,6 +233,16 @@ def test_the_last_rows_of_more_than_2_to_the_31_logits(device):
     assert_same((loss, gradient[-4:]), with_gradient(fastops.cross_entropy, x[-4:], target[-4:]))
 
 
+def test_a_float32_result_of_bfloat16_logits(device):
+    x, _ = sample((40, 1000), torch.bfloat16, device)
+    target = torch.randint(1000, (40,), device=device)
+    exact, wide = x.double().log_softmax(1)[range(40), target].float(), {"dtype": torch.float32}
+    eye, each = torch.eye(1000).to(x), {"reduction": "none"}
+    torch.testing.assert_close(fastops.token_log_probs(x, target, **wide), exact)
+    torch.testing.assert_close(fastops.cross_entropy(x, target, **each, **wide), -exact)
+    torch.testing.assert_close(fastops.linear_cross_entropy(x, eye, target, **each, **wide), -exact)
+
+
 _USES = [
     "fastops.cross_entropy(x, bad)",
     "fastops.token_log_probs(x, bad)",
@@ -281,6 +291,9 @@ _loss, _log_probs = fastops.cross_entropy, fastops.token_log_probs
         (lambda: _loss(_X, _T, label_smoothing=1.5), RuntimeError, "label_smoothing .* 1.5"),
         (lambda: _loss(_X, _T, label_smoothing=-1), RuntimeError, "label_smoothing .* -1"),
         (lambda: _loss(_X, _X, ignore_index=0), RuntimeError, "ignore_index"),
+        (lambda: _loss(_X, _T, None, False), TypeError, "ignore_index must be an int, .* False"),
+        (lambda: _loss(_X, _T, None, None), TypeError, "ignore_index must be an int, .* None"),
+        (lambda: _loss(_X, _T, dtype="float32"), TypeError, "dtype .* 'float32'"),
         (lambda: _log_probs(_X, _T.float()), RuntimeError, "index .* torch.float32"),
         (lambda: _log_probs(_X, _T[:2]), RuntimeError, r"index .* has \[2\]"),
         (lambda: _log_probs(_X, _T, 0), ValueError, "temperature .* 0"),

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -332,3 +333,48 @@ def test_sizes_that_depend_on_the_data():
 
     x = torch.randn(20, 3)
     assert_same(torch.compile(function, fullgraph=True)(x), function(x))
+
+
+def _normalized(function, x, upstream, *options):
+    x = x.detach().requires_grad_()
+    result = function(x, *options)
+    return result, *torch.autograd.grad(result, x, upstream.to(x))
+
+
+@pytest.mark.parametrize("p", [2, 3, math.inf])
+@pytest.mark.parametrize("dims", [(-2, -1), [3, 1], None], ids=str)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_normalize_over_several_axes(backend, p, dims, layout):
+    x, upstream = torch.randn(2, 2, 3, 4, 5, device=backend.device)
+    x = x.contiguous(memory_format=layout)
+    actual, expected = (
+        _normalized(f, x, upstream, p, dims) for f in (fastops.normalize, F.normalize)
+    )
+    torch.testing.assert_close(actual, expected)
+    assert actual[0].stride() == x.stride()
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("n", [2, 50, 9000])
+def test_the_gradient_of_normalize_where_input_times_gradient_underflows(backend, n, dim):
+    x, upstream = torch.zeros(2, 3, n, device=backend.device)
+    x[:, 0], x[:, -1], upstream[:, 0] = 3e-10, 4e-10, 1e-36
+    x, upstream = (t.movedim(1, dim).contiguous() for t in (x, upstream))
+    actual = _normalized(fastops.normalize, x, upstream, 2, dim)[1]
+    exact = _normalized(F.normalize, x.double(), upstream, 2, dim)[1]
+    torch.testing.assert_close(actual, exact.float(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("p", [0, 0.5, 1, 2, 3, math.inf, -math.inf, -1])
+def test_the_gradient_of_normalize_beside_an_infinity(backend, p):
+    x = torch.tensor([[math.inf, 1, 0], [-math.inf, math.inf, 2]], device=backend.device)
+    results = (_normalized(f, x, torch.ones(2, 3), p) for f in (fastops.normalize, F.normalize))
+    torch.testing.assert_close(*results, equal_nan=True)
+
+
+def test_a_program_that_release_0_1_exported():
+    """Its `normalize` names one axis as an int."""
+    program = torch.export.load(Path(__file__).parents[1] / "fixtures" / "normalize_0.1.0.pt2")
+    x = torch.randn(2, 3)
+    for loaded in (program, program.run_decompositions()):
+        torch.testing.assert_close(loaded.module()(x), (F.normalize(x, 3, 0), F.normalize(x)))

@@ -1,11 +1,13 @@
 """Compiles a function with Inductor, and keeps the graphs that the rules left."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch.fx import Node
 
 import fastops
+from fastops._bench.arms import kernels_run
 
 
 @dataclass
@@ -73,3 +75,25 @@ def check(function, *inputs, eps=0, **settings):
         coarsest = max(eps, *(torch.finfo(t.dtype).eps for t in floats))
         assert (actual.double() - expected).norm() <= 4 * coarsest * expected.double().norm()
     return compiled
+
+
+def check_program(program, tolerance=1e-4, **settings):
+    """`program(compile)` gives the same tensors whether or not `compile` does anything.
+
+    It leaves the switches and the caches as they are, and returns the kernels that ran.
+    """
+
+    def run(compile_):
+        torch.manual_seed(0)
+        return program(compile_)
+
+    compile_ = partial(torch.compile, **settings)
+    expected, actual = run(lambda function: function), run(compile_)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    return [kernel.removeprefix("fastops::") for kernel in kernels_run(run, compile_)]
+
+
+def head_operands(device):
+    """Hidden states, a weight and targets, large enough that the CPU's rules fire by default."""
+    hidden, weight = (torch.randn(rows, 32, device=device).requires_grad_() for rows in (512, 4000))
+    return hidden, weight, torch.randint(4000, (512,), device=device)

@@ -242,6 +242,36 @@ def test_odd_factors_and_ranks():
     assert "_segment_sum" in check(function, *inputs, dynamic=True).kernels
 
 
+def test_empty_rows_keep_the_sign_of_their_zero(device):
+    def function(x, base, src, dst):
+        zeros = torch.zeros_like(x)
+        return (
+            zeros.index_add(0, dst, -2 * x[src]),
+            zeros.index_add(0, dst, x[:3], alpha=-1),
+            zeros[:, 0].index_add(0, dst, x.new_full((3,), -1.0)),
+            base.index_add(0, dst, x[src]),
+            base[:, 0].index_add(0, dst, x.new_ones(3)),
+            # Triton makes a constant -0 into +0, under stock too.
+            torch.full_like(x, 0.0 if x.is_cuda else -0.0).index_add(0, dst, x[src]),
+        )
+
+    x, edges = torch.randn(9, 6, device=device), indices(9, 2, 3, device=device)
+    inputs = x, -torch.zeros_like(x), *edges
+    compiled = check(function, *inputs)
+    assert compiled.kernels.count("_segment_sum") == 4
+    assert_same(*([t.signbit() for t in run] for run in (compiled.results, function(*inputs))))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="stock drops the pair of casts")
+@torch._inductor.config.patch(emulate_precision_casts=True)
+def test_a_rounding_that_is_asked_for_is_kept(device):
+    def function(x, src, dst):
+        return torch.zeros_like(x).index_add(0, dst, x[src].bfloat16().float())
+
+    x, edges = torch.randn(9, 6, device=device), indices(9, 2, 20, device=device)
+    assert check(function, x, *edges).kernels == SUM
+
+
 def test_no_edges_left_beside_dynamic_sizes():
     def function(x, weight, edges, kept):
         src, dst = edges[:, kept]

@@ -26,13 +26,14 @@ def _gpt2():
     model = hf.GPT2LMHeadModel(
         hf.GPT2Config(**_SIZES, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
     )
-    model.loss_type = "ForCausalLM"
+    model.loss_function = model.loss_function
     return model
 
 
 MODELS = {
     "GPT-2": _gpt2,
     "Qwen2": lambda: hf.Qwen2ForCausalLM(hf.Qwen2Config(**_DECODER)),
+    "Granite": lambda: hf.GraniteForCausalLM(hf.GraniteConfig(**_DECODER, logits_scaling=0.1)),
     "Gemma 2": lambda: hf.Gemma2ForCausalLM(
         hf.Gemma2Config(**_DECODER, head_dim=8, final_logit_softcapping=0.3)
     ),
@@ -87,7 +88,7 @@ def test_loss_and_gradients(device, name, variant):
     assert kernel in kernels_run(compiled, *batches[0])
 
 
-def _train(device, folder, compiles):
+def _train(device, folder, name, compiles):
     torch.manual_seed(0)
     tokens = torch.randint(3, VOCABULARY, (8, 7))
     examples = [{"input_ids": row, "labels": row} for row in tokens]
@@ -100,7 +101,10 @@ def _train(device, folder, compiles):
         logging_steps=1,
         save_strategy="no",
     )
-    trainer = hf.Trainer(MODELS["Qwen2"](), arguments, train_dataset=examples)
+    model = MODELS[name]()
+    if not compiles:
+        vars(model).pop("_loss_function", None)  # as it comes, without the cure for GPT-2
+    trainer = hf.Trainer(model, arguments, train_dataset=examples)
     if compiles:
         trainer.compute_loss = torch.compile(trainer.compute_loss)
     trainer.train()
@@ -108,10 +112,11 @@ def _train(device, folder, compiles):
     return curve, trainer.evaluate(examples)["eval_loss"], kernels_run(trainer.train)
 
 
-def test_the_recipe_for_the_trainer(device, tmp_path):
+@pytest.mark.parametrize("name", ["GPT-2", "Granite"])
+def test_the_recipe_for_the_trainer(device, tmp_path, name):
     fastops.enable("linear_cross_entropy", force=True)
-    *stock, _ = _train(device, tmp_path, compiles=False)
-    *ours, kernels = _train(device, tmp_path, compiles=True)
+    *stock, _ = _train(device, tmp_path, name, compiles=False)
+    *ours, kernels = _train(device, tmp_path, name, compiles=True)
     assert "fastops::_score_linear" in kernels
     assert len(ours[0]) == 6
     torch.testing.assert_close(ours, stock, rtol=1e-4, atol=0)

@@ -36,14 +36,16 @@ _SPELLINGS = {
 @pytest.mark.parametrize("spelling", _SPELLINGS)
 def test_spellings_are_stable(device, spelling):
     x = torch.tensor([[0.0, 200, 1]], device=device, requires_grad=True)
-    compiled = compile_and_run(_SPELLINGS[spelling], x)
-    assert compiled.results[0].tolist() == [[-200, 0, -199]]
+    compiled = compile_and_run(lambda x: -_SPELLINGS[spelling](x), x)
+    assert compiled.results[0].tolist() == [[200, 0, 199]]
     assert compiled.results[1].isfinite().all()
     assert_expected_inline(
         compiled.text,
         """\
 fastops._log_softmax(float32, 1, float32, 1.0)
+aten.neg(float32)
 --
+aten.neg(float32)
 fastops._log_softmax_backward(float32, float32, 1, float32, 1.0)""",
     )
 
@@ -62,6 +64,11 @@ def test_stock_is_not_stable():
     value, gradient = compile_and_run(lambda x: x.softmax(0).log(), x, force=False).results
     assert value.isinf().any()
     assert gradient.isnan().any()
+
+
+def _is_stable(function):
+    x = torch.tensor([[0.0, 200, 1]], requires_grad=True)
+    return all(result.isfinite().all() for result in compile_and_run(function, x).results)
 
 
 def _entropy(x):
@@ -88,7 +95,9 @@ def _reads_a_view(x):
 
 @pytest.mark.parametrize("function", [_entropy, _edits_input, _edits_result, _reads_a_view])
 def test_other_users_and_edits(function):
-    assert "_log_softmax" in check(function, torch.randn(4, 6, requires_grad=True)).kernels
+    x = torch.randn(4, 6, requires_grad=True)
+    check(function, x)
+    assert _is_stable(function)
 
 
 def _edits_probabilities(x):
@@ -122,7 +131,6 @@ def _in_place_under_a_view(x):
         _edits_probabilities,
         _edits_a_view,
         _writes_through_out,
-        _in_place_under_a_view,
         lambda x: (x.softmax(1) + 1e-3).log(),
         lambda x: x.softmax(1).log2(),
         lambda x: x.softmax(1).log1p(),
@@ -132,24 +140,41 @@ def test_near_misses(function):
     assert "_log_softmax" not in check(function, torch.randn(4, 6)).kernels
 
 
+def test_a_view_sees_a_logarithm_in_place():
+    check(_in_place_under_a_view, torch.randn(4, 6))
+
+
 def test_a_logarithm_without_gradient_stays_so():
-    def function(x):
+    def function(x, y):
         p = x.softmax(1)
         with torch.no_grad():
             logarithm = p.log()
-        return p * logarithm
+        logarithm *= y
+        return logarithm, p
 
-    assert "_log_softmax" not in check(function, torch.randn(4, 6, requires_grad=True)).kernels
+    check(function, *(torch.randn(4, 6, requires_grad=True) for _ in range(2)))
 
 
-def test_a_hook_on_the_probabilities_still_runs():
+@pytest.mark.parametrize("is_on_alias", [False, True])
+def test_a_hook_on_the_probabilities_still_runs(is_on_alias):
+    if is_on_alias and torch.__version__ < "2.13":
+        pytest.skip("stock drops the hook")
+
     def function(x):
         p = x.softmax(1)
         logarithm = p.log()
-        p.register_hook(lambda grad: grad * 2)
+        (p.float() if is_on_alias else p).register_hook(lambda grad: grad * 2)
         return logarithm
 
-    assert "_log_softmax" not in check(function, torch.randn(4, 6, requires_grad=True)).kernels
+    check(function, torch.randn(4, 6, requires_grad=True))
+
+
+def test_a_positional_dtype():
+    def function(x):
+        return torch.special.softmax(x, -1, torch.float64).log()
+
+    check(function, torch.randn(4, 6, requires_grad=True))
+    assert _is_stable(function)
 
 
 def test_nested_tensors_are_left_alone():
@@ -160,18 +185,19 @@ def test_nested_tensors_are_left_alone():
     torch.testing.assert_close(torch.compile(function)(nested), function(nested))
 
 
-def test_an_input_named_softmax():
+def test_a_logarithm_inside_a_checkpoint():
     def function(x):
         softmax = x.softmax(1)
         return checkpoint(lambda: softmax.log(), use_reentrant=False)
 
-    assert "_softmax" in check(function, torch.randn(4, 6, requires_grad=True)).kernels
+    check(function, torch.randn(4, 6, requires_grad=True))
+    assert _is_stable(function)
 
 
 def test_autocast(device):
     def function(x):
         with torch.autocast(device, torch.bfloat16):
-            return x.softmax(1).log()
+            return -x.softmax(1).log()
 
     x = torch.randn(4, 6, dtype=torch.bfloat16, device=device, requires_grad=True)
     assert check(function, x).kernels == ["_log_softmax", "_log_softmax_backward"]
@@ -187,5 +213,9 @@ def test_autocast(device):
     ids=["grad", "jvp", "vmap"],
 )
 def test_inside_torch_func(transform):
-    compiled = check(lambda x: transform(lambda t: t.softmax(-1).log(), x), torch.randn(4, 6))
-    assert "_softmax" not in compiled.kernels
+    def function(x):
+        return transform(lambda t: t.softmax(-1).log(), x)
+
+    check(function, torch.randn(4, 6))
+    x = torch.tensor([[0.0, 200, 1]])
+    assert compile_and_run(function, x).results[0].isfinite().all()

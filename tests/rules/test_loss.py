@@ -293,6 +293,30 @@ def test_an_input_of_the_layer_may_be_edited_before_the_loss():
     assert losses_in(check(loss, *head("cpu"), labels("cpu"))) == ["_score_linear"]
 
 
+@pytest.mark.parametrize("fuses_layer", [False, True])
+def test_a_batch_without_labels_has_no_gradient(device, fuses_layer):
+    def loss(x, matrix, bias, target):
+        total = flat_loss(F.linear(x, matrix, bias), target, reduction="sum")
+        return total / (target != -100).sum()
+
+    fastops.enable(force=True)
+    if not fuses_layer:
+        fastops.disable("linear_cross_entropy")
+    inputs = *head(device), logits(device, (V,)), torch.full((B, T), -100, device=device)
+    compiled = compile_and_run(loss, *inputs, force=False)
+    assert losses_in(compiled)[0] == ("_score_linear" if fuses_layer else "_score")
+    assert compiled.results[0].isnan()
+    assert not any(gradient.any() for gradient in compiled.results[1:])
+
+
+@torch._inductor.config.patch(emulate_precision_casts=True)
+def test_a_rounding_that_is_asked_for_is_kept(device):
+    x = logits(device, dtype=torch.bfloat16).detach()
+    compiled = compile_and_run(lambda x, t: flat_loss((x / 0.3).float(), t), x, t := labels(device))
+    assert "_cross_entropy" in compiled.kernels
+    torch.testing.assert_close(compiled.results[0], flat_loss((x / 0.3).float(), t))
+
+
 def _tangent(x, target):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(flat_loss(forward_ad.make_dual(x, x.cos()), target)).tangent
@@ -323,6 +347,7 @@ LOSS_ALONE = {
     "a negative scale": lambda y, t: flat_loss(y * -2, t),
     "a number over the logits": lambda y, t: flat_loss(2 / (y.abs() + 1), t),
     "classes on another axis": lambda y, t: F.cross_entropy(y, t[:, :1].expand(B, V) % T),
+    "two ellipses": lambda y, t: flat_loss(y[..., :-1, ...], t % 4),
     "rows of another length": lambda y, t: F.cross_entropy(y.view(V, -1), t.new_ones(V)),
 }
 

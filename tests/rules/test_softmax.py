@@ -21,6 +21,33 @@ def logits(device="cpu", dtype=torch.float32, shape=(4, 6, 10), requires_grad=Tr
     return torch.randn(shape, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
+def test_the_logarithm_of_a_subnormal_probability(device):
+    def function(x, target):
+        p = x.softmax(-1)
+        return -p.gather(1, target).log().mean(), p
+
+    x = torch.zeros(512, 1000, device=device).index_fill_(1, torch.tensor([7], device=device), 90)
+    compiled = compile_and_run(function, x, torch.zeros(512, 1, dtype=torch.long, device=device))
+    assert compiled.kernels == ["_softmax"]
+    torch.testing.assert_close(compiled.results[0].item(), 90.0)
+
+
+def test_torchs_backward_op_alone(device):
+    def function(grad, output):
+        return torch.ops.aten._log_softmax_backward_data(grad, output, 1, output.dtype)
+
+    grad, x = torch.randn(2, 4, 6, device=device)
+    assert check(function, grad, x.log_softmax(1)).kernels == ["_log_softmax_backward"]
+
+
+def test_a_gradient_by_hand_of_what_are_no_log_probabilities():
+    def function(grad, output):
+        return grad - output.exp() * grad.sum(-1, keepdim=True)
+
+    compiled = check(function, torch.rand(2, 3), torch.tensor([[0.0, 1, 2], [70, 80, 85]]))
+    assert "_log_softmax_backward" not in compiled.kernels
+
+
 def test_casts_are_absorbed(device):
     assert_expected_inline(
         check(lambda x: x.log_softmax(-2), logits(device, torch.bfloat16)).text,
@@ -176,7 +203,7 @@ _WORTHWHILE = {"cpu": (256, 4001), "cuda": (1024, 50257)}
 
 def test_large_ops_fire_by_default(device):
     x = logits(device, shape=_WORTHWHILE[device])
-    compiled = check(lambda x: torch.log(torch.softmax(x, -1)), x, force=False)
+    compiled = check(lambda x: torch.log_softmax(x, -1), x, force=False)
     assert compiled.kernels == ["_log_softmax", "_log_softmax_backward"]
 
 
