@@ -36,7 +36,7 @@ def train(steps: int, with_fastops: bool) -> Run:
     text = AutoTokenizer.from_pretrained(MODEL)("\n".join(topics.values()), verbose=False)
     passages = torch.tensor(text.input_ids).unfold(0, LENGTH, LENGTH)
     model = AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False).eval()  # no dropout
-    model.loss_type = "ForCausalLM"  # or GPT-2 logs a warning, which breaks the graph
+    model.loss_function = model.loss_function  # or GPT-2 logs a warning, which breaks the graph
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     # It returns the loss alone, so nothing needs the logits.
