@@ -96,7 +96,7 @@ class _IndexSelectBackward(Operator):
     def run(self, grad: Tensor, sizes: Sequence[int], dim: int, index: Tensor) -> Tensor:
         if not sizes:
             return self.run(grad[None], [1], 0, index).resize_(())
-        return sum_by_index(grad, dim, as_vector(index), int(sizes[dim]), grad.dtype)
+        return sum_by_index(grad, dim, as_vector(index), sizes[dim], grad.dtype)
 
     def reference(self, grad: Tensor, sizes: Sequence[int], dim: int, index: Tensor) -> Tensor:
         wide = grad.to(math_dtype(grad.dtype))
@@ -199,7 +199,9 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 def index_select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: Tensor) -> Tensor:
     """`torch.zeros(sizes).index_add(dim, index, grad)`, in a fixed order and rounded once."""
-    call = _index_select_backward if type(index) is Tensor else _index_select_backward.dispatch
+    # The dispatcher reads a size that is a tensor, such as `index.max() + 1`.
+    is_plain = type(index) is Tensor and not any(isinstance(size, Tensor) for size in sizes)
+    call = _index_select_backward if is_plain else _index_select_backward.dispatch
     return call(grad, sizes, check_int("index_select_backward", "dim", dim), index)
 
 

@@ -312,6 +312,12 @@ def test_a_bad_index_is_a_device_side_assertion_on_the_gpu(use, value, n):
     assert "device-side assert" in run_python(program, check=False).stderr
 
 
+def test_a_size_in_a_tensor():
+    grad, index = torch.randn(3, 4), torch.tensor([0, 2, 2])
+    sizes = (index.max() + 1, 4), (3, 4)
+    assert_same(*(fastops.index_select_backward(grad, size, 0, index) for size in sizes))
+
+
 _X, _I = torch.zeros(3, 4), torch.tensor([0, 1, 1])
 
 
