@@ -1,15 +1,17 @@
-"""Memory-bound operators at copy speed. Importing this package makes torch.compile use them."""
+"""Fast memory-bound operators for PyTorch. Importing this package makes torch.compile use them."""
 
-from . import _compiler, _cpu  # noqa: F401
-from ._checks import compare, explain
+from . import _cpu  # noqa: F401
+from ._compile import hook as _hook
+from ._compile.switches import disable, enable
 from ._ops.bias import bias_add, bias_grad
-from ._ops.cross_entropy import cross_entropy, token_log_probs
-from ._ops.gather_scatter import gather_scatter
-from ._ops.index import embedding_backward, index_select, index_select_backward
-from ._ops.linear_cross_entropy import linear_cross_entropy
+from ._ops.index.gather_scatter import gather_scatter
+from ._ops.index.select import embedding_backward, index_select, index_select_backward
+from ._ops.loss.cross_entropy import cross_entropy, token_log_probs
+from ._ops.loss.linear_cross_entropy import linear_cross_entropy
 from ._ops.norm import normalize, p_norm
 from ._ops.softmax import log_softmax, logsumexp, softmax
-from ._switches import disable, enable
+from ._tools.compare import compare
+from ._tools.explain import explain
 
 __version__ = "0.1.0"
 
@@ -34,4 +36,4 @@ __all__ = [
     "token_log_probs",
 ]
 
-_compiler.install()
+_hook.install()

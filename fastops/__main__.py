@@ -1,7 +1,9 @@
+"""The command `python -m fastops`, with its subcommands `bench` and `info`."""
+
 import argparse
 
-from . import _demo, _info
-from ._bench import cli
+from ._tools import demo, info
+from ._tools.bench import cli
 
 
 def main() -> None:
@@ -15,9 +17,9 @@ def main() -> None:
     if options.command == "bench":
         cli.run(options)
     elif options.command == "info":
-        _info.run()
+        info.run()
     else:
-        _demo.run()
+        demo.run()
 
 
 if __name__ == "__main__":

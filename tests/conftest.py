@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import hypothesis
 import pytest
 import torch
+from torch._inductor import config as inductor_config
 
 import fastops
-from fastops._ops.registry import TRITON_KERNELS
+from fastops._ops.core.registry import TRITON_KERNELS
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -26,11 +27,15 @@ hypothesis.settings.load_profile("seeded")
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--codegen", action="store_true", help="as if every test were marked codegen")
+
+
 @dataclass(frozen=True)
 class Backend:
     name: str
     device: str
-    many: int  # enough lanes that they are not split among workers
+    many: int  # enough rows that they are not split among workers
 
     def require(self, dtype):
         if self.name == "interpreter" and dtype == torch.bfloat16:
@@ -65,6 +70,18 @@ def firing(device, _fresh_state):
     """The device, for programs sized for the CPU's rules. A GPU's are forced to fire on them."""
     fastops.enable(force=device == "cuda")
     return device
+
+
+@pytest.fixture(autouse=True)
+def _without_cpp_codegen(request):
+    """Has Inductor call ATen for what the rules leave, since g++ is most of a compile's time.
+
+    Everything else in the compile is real. A test that depends on Inductor's fusion, or on its
+    reuse of buffers, is marked `codegen`.
+    """
+    wanted = request.config.option.codegen or request.node.get_closest_marker("codegen")
+    with inductor_config.patch(fallback_by_default=not (wanted or HAS_GPU)):
+        yield
 
 
 @pytest.fixture(autouse=True)

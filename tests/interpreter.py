@@ -2,9 +2,12 @@
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from fastops._cuda import grouping, launcher, segment_plan
+from fastops._triton import launcher
+from fastops._triton.segment import csr
+from fastops._triton.segment import plan as segment_plan
 
 
 def _patch_the_language_once_a_launch(monkeypatch):
@@ -16,12 +19,12 @@ def _patch_the_language_once_a_launch(monkeypatch):
             patched[function.__module__] = patch(function)
         return patched[function.__module__]
 
-    def launch_afresh(*args, **kwargs):
+    def launch_anew(*args, **kwargs):
         patched.clear()
         return launch(*args, **kwargs)
 
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_anew)
 
 
 def _check_addresses(monkeypatch):
@@ -29,7 +32,9 @@ def _check_addresses(monkeypatch):
     launch, spans = interpreter.GridExecutor.__call__, []
 
     def launch_with_spans(executor, *args, **kwargs):
-        storages = (arg.untyped_storage() for arg in args if isinstance(arg, torch.Tensor))
+        storages = (
+            arg.untyped_storage() for arg in tree_leaves(args) if isinstance(arg, torch.Tensor)
+        )
         spans[:] = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
         return launch(executor, *args, **kwargs)
 
@@ -58,12 +63,12 @@ def _use_fewer_programs(monkeypatch):
         tile = choose(work)
         more = 1 if tile.sparse else 8
         return tile._replace(
-            rows=more * tile.rows, span=more * tile.span, columns=4 * tile.columns, pieces=4
+            rows=more * tile.rows, span=more * tile.span, columns=4 * tile.columns, chunks=4
         )
 
     monkeypatch.setattr(launcher, "hardware", lambda device: launcher.Hardware(4, False))
     monkeypatch.setattr(segment_plan, "choose", choose_larger)
-    monkeypatch.setattr(grouping, "_QUERIES", 512)
+    monkeypatch.setattr(csr, "_QUERIES", 512)
 
 
 def set_up(monkeypatch):

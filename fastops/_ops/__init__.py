@@ -1,1 +1,1 @@
-"""The operators, one module for each family. Importing a family registers it."""
+"""The operators. Each family has its schemas, checks, derivatives and public functions here."""

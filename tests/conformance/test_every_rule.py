@@ -2,42 +2,34 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import fastops
-from inductor_patterns import RULES
+from inductor_patterns import manager
+from inductor_patterns.rules import RULE_NAMES
 
-# Each rule's plainest program, of a matrix and an index, and the matches that must fire in it.
-PROGRAMS = {
-    "log_of_softmax": (
-        lambda x, i: x.softmax(1).log(),
-        ["log_of_softmax_backward", "log_of_softmax"],
-    ),
-    "linear_cross_entropy": (
-        lambda x, i: F.cross_entropy(F.linear(x, x.cos()), i),
-        ["linear_cross_entropy"],
-    ),
-    "cross_entropy": (lambda x, i: F.cross_entropy(x, i), ["cross_entropy"]),
-    "gather_scatter": (
-        lambda x, i: torch.zeros_like(x).index_add(0, i, x[i.flip(0)]),
-        ["gather_scatter", "gather_scatter"],
-    ),
-    "index_add": (lambda x, i: x.index_select(0, i), ["index_add"]),
-    "log_softmax": (lambda x, i: x.log_softmax(1), ["log_softmax", "log_softmax_backward"]),
-    "softmax": (lambda x, i: x.softmax(1), ["softmax", "softmax_backward"]),
-    "logsumexp": (lambda x, i: x.logsumexp(1), ["logsumexp", "logsumexp_backward"]),
-    "normalize": (lambda x, i: F.normalize(x.detach()), ["normalize"]),
-    "p_norm": (lambda x, i: x.norm(dim=1), ["p_norm", "p_norm_backward"]),
-    "bias_grad": (lambda x, i: x.sum(0), ["bias_grad"]),
+from ..rules.graphs import check
+
+pytestmark = pytest.mark.codegen
+
+# The matches that must fire in a rule's example, unless that is one of the rule's own name.
+MATCHES = {
+    "log_of_softmax": ["log_of_softmax_backward", "log_of_softmax"],
+    "gather_scatter": ["gather_scatter", "gather_scatter"],
+    **{
+        rule: [rule, f"{rule}_backward"]
+        for rule in ("log_softmax", "softmax", "logsumexp", "p_norm")
+    },
 }
 
 
-@pytest.mark.parametrize("rule", RULES)
-def test_it_still_matches(rule, device):
-    program, matches = PROGRAMS[rule]
+@pytest.mark.parametrize("rule", RULE_NAMES)
+def test_its_example_matches_and_gives_eagers_results(rule, device):
+    example = manager.load(rule).example
     fastops.disable()
     fastops.enable(rule, force=True)
     x = torch.randn(20, 20, device=device, requires_grad=True)
-    report = fastops.explain(program, x, torch.randint(20, (20,), device=device))
-    assert [d.match for d in report if d.fired and d.rule == rule] == matches
+    index = torch.randint(20, (20,), device=device)
+    report = fastops.explain(example, x, index)
+    assert [d.match for d in report if d.fired and d.rule == rule] == MATCHES.get(rule, [rule])
     assert all(decision.file for decision in report)
+    check(example, x, index, force=False)

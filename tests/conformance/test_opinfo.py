@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastops
-from fastops._bench.arms import kernels_run
+from fastops._tools.profiling import kernels_run
 
 from ..helpers import DTYPES, dtype_id
 from ..rules.graphs import compile_and_run, evaluate
@@ -87,8 +87,8 @@ def _exact(stock, sample, narrow):
         x = x.detach().to(name).double().requires_grad_()
     kwargs = {key: _widened(item) for key, item in sample.kwargs.items() if key != "dtype"}
     result = stock(x, *map(_widened, sample.args), **kwargs)
-    upstream = torch.arange(result.numel()).view(result.shape).cos().to(narrow[0])
-    (grad,) = torch.autograd.grad(result, x, upstream.double(), materialize_grads=True)
+    grad_output = torch.arange(result.numel()).view(result.shape).cos().to(narrow[0])
+    (grad,) = torch.autograd.grad(result, x, grad_output.double(), materialize_grads=True)
     return result.detach(), grad
 
 

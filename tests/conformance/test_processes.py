@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 
 import fastops
-from fastops._bench.arms import kernels_run
+from fastops._tools.profiling import kernels_run
 
 from ..contract.ops import OPS, every_op, map_inputs, tensors
 from ..helpers import assert_same
 from ..rules.graphs import evaluate
+
+pytestmark = pytest.mark.codegen
 
 
 def _with_gradients(op, args):
@@ -79,6 +81,8 @@ def test_modes_of_compile(device, mode):
     for step in range(4):  # CUDA graphs warm up, record, and then replay
         inputs = *parameters, torch.randint(50, (40,), device=device)
         if step == 0:
-            assert "fastops::_score_linear" in kernels_run(evaluate, compiled, *inputs)
+            assert "fastops::_linear_cross_entropy_stats" in kernels_run(
+                evaluate, compiled, *inputs
+            )
         torch.testing.assert_close(evaluate(compiled, *inputs), evaluate(loss, *inputs))
     assert device == "cpu" or torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips

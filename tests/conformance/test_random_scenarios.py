@@ -72,6 +72,7 @@ _CACHED = ["head", "capped head", "log-probs", "messages"]
 
 
 @pytest.mark.parametrize("match", _CACHED)
+@pytest.mark.codegen
 def test_a_second_backward_after_a_similar_program_has_warmed_the_caches(device, match):
     check(Scenario(match, backwards=2), device, [Scenario(match, smoothing=0.1, numbers=(3.0,))])
 

@@ -1,4 +1,8 @@
-"""Every operator, as the contract sees it. A new one joins by an entry in OPS."""
+"""Every operator, as the contract sees it.
+
+A new `Reduction` joins by itself, and is held to its own formula. Any other op needs an entry in
+OPS.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,6 +13,8 @@ import torch
 import torch.nn.functional as F
 
 import fastops
+from fastops._ops.core.registry import OPERATORS
+from fastops._ops.core.rows import Reduction
 
 from ..helpers import assert_accurate, row_scale
 
@@ -27,6 +33,7 @@ class Op:
     spell: Callable = lambda *args: args  # adds the arguments that follow from the shapes
     kernels: tuple[str, ...] | None = None  # unless it is one, named after the op
     keywords: dict = field(default_factory=dict)
+    is_dense: bool = False  # it runs on the dense driver, though under another kernel's name
     picks: bool = False  # a class, so there must be one
 
     @property
@@ -171,7 +178,7 @@ def _stock_gather_scatter(x, src, dst, rows, weight):
     return _stock_index_select_backward(messages, (rows, *x.shape[1:]), 0, dst)
 
 
-def _index_op(name, spell, stock, has_axis, kernels=("_group", "_segment_sum")):
+def _index_op(name, spell, stock, has_axis, kernels=("_index_to_csr", "_segment_reduce")):
     def scale(exact, args, dim):
         # However small a sum comes out, its partial sums are as large as the norm of its terms.
         spelled = spell(*args)
@@ -193,8 +200,8 @@ def _index_op(name, spell, stock, has_axis, kernels=("_group", "_segment_sum")):
 
 
 def _spell_cross_entropy(x):
-    classes, lanes = (x.size(1), x.shape[:1] + x.shape[2:]) if x.dim() > 1 else (x.size(0), ())
-    target = _uneven_index(math.prod(lanes), classes, x).view(lanes)
+    classes, rows = (x.size(1), x.shape[:1] + x.shape[2:]) if x.dim() > 1 else (x.size(0), ())
+    target = _uneven_index(math.prod(rows), classes, x).view(rows)
     return x, target
 
 
@@ -287,7 +294,15 @@ OPS = [
         keeps_layout=True,
         takes_0d=False,
     ),
-    Op("bias_grad", _stock_bias_grad, _bias_grad_arguments, _bias_grad_scale, takes_0d=False),
+    Op(
+        "bias_grad",
+        _stock_bias_grad,
+        _bias_grad_arguments,
+        _bias_grad_scale,
+        takes_0d=False,
+        kernels=("_sum",),
+        is_dense=True,
+    ),
     _index_op("index_select", _spell_index_select, torch.Tensor.index_select, True, kernels=()),
     _index_op(
         "index_select_backward", _spell_index_select_backward, _stock_index_select_backward, True
@@ -298,20 +313,37 @@ OPS = [
         "cross_entropy",
         _spell_cross_entropy,
         _stock_cross_entropy,
-        ("_score",),
+        ("_cross_entropy_stats",),
         keywords=_EACH,
         picks=True,
     ),
     _loss(
-        "token_log_probs", _spell_token_log_probs, _stock_token_log_probs, ("_score",), picks=True
+        "token_log_probs",
+        _spell_token_log_probs,
+        _stock_token_log_probs,
+        ("_cross_entropy_stats",),
+        picks=True,
     ),
     _loss(
         "linear_cross_entropy",
         _spell_linear_cross_entropy,
         _stock_linear_cross_entropy,
-        ("_score_linear", "_score_rows_"),
+        ("_linear_cross_entropy_stats", "_cross_entropy_chunk_"),
         keywords=_EACH,
     ),
+]
+
+REDUCTIONS = [op for op in OPERATORS if isinstance(op, Reduction)]
+OPS += [
+    Op(
+        op.name,
+        op.reference,
+        lambda draw, dim: (draw(), [dim], True),
+        _input_or_result_scale,
+        axis_at=1,
+    )
+    for op in REDUCTIONS
+    if op.name not in [listed.name for listed in OPS]
 ]
 
 
@@ -321,4 +353,4 @@ def for_each(ops):
 
 every_op = for_each(OPS)
 # The others have their thresholds tested in tests/ops.
-every_op_of_the_cores = for_each([op for op in OPS if op.kernels is None])
+every_op_of_the_cores = for_each([op for op in OPS if op.kernels is None or op.is_dense])

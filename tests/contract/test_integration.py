@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fastops._bench.arms import kernels_run
+from fastops._tools.profiling import kernels_run
 
 from ..conftest import needs_gpu
 from ..helpers import DTYPES, assert_same, dtype_id
@@ -124,12 +124,15 @@ def test_compiled_forward_mode_is_right_or_raises(op):
 
     try:
         actual = torch.compile(tangent, backend="aot_eager")(op.call_raw)
-    except torch._dynamo.exc.TorchDynamoException:
+    except torch._dynamo.exc.TorchDynamoException as error:
         # A failed compile leaves torch inside the dual level, where later tests would find it.
         with contextlib.suppress(RuntimeError):
             torch._C._exit_dual_level(level=0)
-        return
-    torch.testing.assert_close(actual, tangent(op.stock))
+        actual = str(error)
+    if isinstance(actual, str):
+        assert "implement the jvp function" in actual  # the refusal of `_RefuseTangents`
+    else:
+        torch.testing.assert_close(actual, tangent(op.stock))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_id)
@@ -149,10 +152,10 @@ def test_one_dynamic_full_graph(op, device):
         inputs = tensors(op.sample(shape, 1, device=device, requires_grad=True))
         actual, expected = compiled(*inputs), function(*inputs)
         assert_same(actual, expected)
-        upstream = torch.randn_like(actual)
+        grad_output = torch.randn_like(actual)
         torch.testing.assert_close(
-            torch.autograd.grad(actual, inputs, upstream),
-            torch.autograd.grad(expected, inputs, upstream),
+            torch.autograd.grad(actual, inputs, grad_output),
+            torch.autograd.grad(expected, inputs, grad_output),
         )
 
 

@@ -20,7 +20,7 @@ def _check_rows_by_index(x):
     assert_same(fastops.index_select_backward(x, (2, 1024), 0, index), last)
 
 
-def test_the_last_lanes_of_more_than_2_to_the_31_elements(device):
+def test_the_last_rows_of_more_than_2_to_the_31_elements(device):
     if device == "cpu":
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     else:
@@ -30,7 +30,7 @@ def test_the_last_lanes_of_more_than_2_to_the_31_elements(device):
     buffers = torch.empty(2, 2**31 + 2**22, dtype=torch.bfloat16, device=device)
     for shape in [(2**21 + 8, 1024), (2**10 + 2, 16, 2**17)]:
         buffers.zero_()
-        for op in (op for op in OPS if op.kernels is None):
+        for op in (op for op in OPS if op.kernels is None or op.is_dense):
             last = op.sample((1, *shape[1:]), 1, torch.bfloat16, device)
             free = iter(buffers)
 

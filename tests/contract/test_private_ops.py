@@ -10,43 +10,45 @@ import fastops  # noqa: F401
 
 from ..conftest import needs_gpu
 from ..helpers import run_python
+from .ops import REDUCTIONS
 
 ops = torch.ops.fastops
 
 
 def _valid_calls(device):
-    x, lanes = torch.rand(4, 6, device=device) + 1, torch.ones(4, 1, device=device)
+    x, rows = torch.rand(4, 6, device=device) + 1, torch.ones(4, 1, device=device)
     index, wide = torch.tensor([0, 2, 2, 1], device=device), torch.float32
-    cube, table, vector = x.view(4, 2, 3), torch.ones(4, 4, device=device), lanes[:, 0]
+    cube, stats, vector = x.view(4, 2, 3), torch.ones(4, 4, device=device), rows[:, 0]
     targets = index, x[0], -100, 0.1, 1.0
     pair = torch.ones(2, dtype=torch.float64, device=device)
-    starts, order = ops._group(index, 3, False, None)
+    rowptr, perm = ops._index_to_csr(index, 3, False, None)
     return {
         "_softmax": (x, 1, wide, 1.0),
         "_log_softmax": (x, 1, wide, 1.0),
         "_softmax_backward": (x, x, 1, wide, 1.0),
         "_log_softmax_backward": (x, x, 1, wide, 1.0),
-        "_logsumexp": (x, 1, wide),
-        "_weighted_softmax": (x, lanes, 1),
-        "_logsumexp_backward": (lanes, x, [1]),
-        "_p_norm": (x, 2.0, 1, wide),
-        "_p_norm_backward": (x, lanes, lanes, 2.0),
-        "_p_norm_backward_afresh": (x, lanes, 2.0, 1),
-        "_p_norm_gradient": (x, lanes, lanes, 2.0, [1]),
+        **{f"_{op.name}": (x, 1, wide) for op in REDUCTIONS},
+        "_logsumexp_backward": (x, rows, 1),
+        "_logsumexp_gradient": (x, rows, [1]),
+        "_p_norm": (x, 1, wide, 2.0),
+        "_p_norm_backward": (x, rows, rows, 2.0),
+        "_p_norm_backward_recompute": (x, rows, 2.0, 1),
+        "_p_norm_gradient": (x, rows, rows, 2.0, [1]),
         "_normalize": (x, 2.0, 1, 1e-12),
-        "_normalize_backward": (x, x, lanes, 2.0, 1, 1e-12),
+        "_normalize_backward": (x, x, rows, 2.0, 1, 1e-12),
         "_normalize_gradient": (x, x, 2.0, [1], 1e-12),
         "_bias_add": (x, x[0]),
-        "_bias_grad": (x, 0, wide),
+        "_sum": (x, 0, wide),
         "_bias_grad_as": (x, 1, wide),
-        "_group": (index, 3, False, None),
-        "_segment_sum": (x, 0, starts, order, wide, index, False, x[:, :2], False, x[:3]),
+        "_index_to_csr": (index, 3, False, None),
+        "_segment_reduce": (x, 0, rowptr, perm, "sum", wide, index, False, x[:, :2], x[:3]),
         "_edge_dot": (cube, index, cube, index),
         "_edge_weight_gradient": (cube, index, cube, index),
-        "_score": (x, 1, *targets),
-        "_score_backward": (x, 1, *targets, table, vector, vector[0]),
-        "_score_rows_": (x.clone(), *targets, 1.0, pair, vector),
-        "_score_linear": (x, x.T @ x, x[0], *targets, 1.0, pair, vector, [True] * 3),
+        "_cross_entropy_stats": (x, 1, *targets),
+        "_cross_entropy_backward": (x, 1, *targets, stats, vector, vector[0]),
+        "_cross_entropy_backward_pointwise": (x, 1, *targets, stats, vector, vector[0]),
+        "_cross_entropy_chunk_": (x.clone(), *targets, 1.0, pair, vector),
+        "_linear_cross_entropy_stats": (x, x.T @ x, x[0], *targets, 1.0, pair, vector, [True] * 3),
         "_cross_entropy": (x, index, x[0], 1, -100, 0.1, "mean", wide, 1.0),
         "_linear_cross_entropy": (
             *(x, x.T @ x, x[0], index, x[0]),
@@ -70,6 +72,8 @@ def _spoiled(argument):
             yield from (argument + 2**40, argument - 2**40, argument.flip(0))
     elif isinstance(argument, torch.dtype):
         yield torch.int8
+    elif isinstance(argument, str):
+        yield from ("max", "logsumexp", "none of them")
     elif isinstance(argument, list):
         yield from ([], [7] * len(argument), [-7] * len(argument))
     elif type(argument) is int:
@@ -98,34 +102,34 @@ def test_the_process_survives(device):
     run_python(f"import {__name__} as module; module.spoil_every_call({device!r})")
 
 
-_BAD_GROUPINGS = {
-    "no starts": ([], [0, 1], 1),
-    "starts that fall": ([0, 2, 1], [0, 1], 1),
-    "starts beyond the order": ([0, 3], [0, 1], 1),
+_BAD_CSRS = {
+    "an empty rowptr": ([], [0, 1], 1),
+    "a rowptr that falls": ([0, 2, 1], [0, 1], 1),
+    "a rowptr beyond perm": ([0, 3], [0, 1], 1),
     "a position out of range": ([0, 2], [0, 2], 1),
     "a position out of range among many": ([0, 99], [*range(98), -1], 1),
     "no heads": ([0, 2], [0, 1], 0),
 }
 
 
-def sum_a_bad_grouping(name, device):
-    *indices, heads = _BAD_GROUPINGS[name]
-    starts, order = (torch.tensor(values, dtype=torch.long, device=device) for values in indices)
-    x = torch.ones(len(order), 4, device=device)
-    rest = None, False, x[:, :heads], False, None
-    return ops._segment_sum(x, 0, starts, order, x.dtype, *rest).tolist()
+def sum_a_bad_csr(name, device):
+    *indices, heads = _BAD_CSRS[name]
+    rowptr, perm = (torch.tensor(values, dtype=torch.long, device=device) for values in indices)
+    x = torch.ones(len(perm), 4, device=device)
+    rest = None, False, x[:, :heads], None
+    return ops._segment_reduce(x, 0, rowptr, perm, "sum", x.dtype, *rest).tolist()
 
 
-@pytest.mark.parametrize("name", _BAD_GROUPINGS)
-def test_a_bad_grouping_is_named_on_the_cpu(name):
-    with pytest.raises(RuntimeError, match=r"fastops: .*(starts|order|heads)"):
-        sum_a_bad_grouping(name, "cpu")
+@pytest.mark.parametrize("name", _BAD_CSRS)
+def test_a_bad_csr_is_named_on_the_cpu(name):
+    with pytest.raises(RuntimeError, match=r"fastops: .*(rowptr|perm|heads)"):
+        sum_a_bad_csr(name, "cpu")
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", _BAD_GROUPINGS)
-def test_a_bad_grouping_raises_on_the_gpu(name):
-    program = f"import {__name__} as module; module.sum_a_bad_grouping({name!r}, 'cuda')"
+@pytest.mark.parametrize("name", _BAD_CSRS)
+def test_a_bad_csr_raises_on_the_gpu(name):
+    program = f"import {__name__} as module; module.sum_a_bad_csr({name!r}, 'cuda')"
     result = run_python(program, check=False)
     assert result.returncode == 1
     assert re.search("fastops: |illegal memory access", result.stdout + result.stderr)

@@ -7,19 +7,24 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastops._bench.arms import kernels_run
+from fastops._ops.core.registry import OPERATORS
+from fastops._tools.profiling import kernels_run
 
 from ..helpers import DTYPES, assert_same, dtype_id
-from .ops import every_op, every_op_of_the_cores, map_inputs, tensors
+from .ops import OPS, every_op, every_op_of_the_cores, map_inputs, tensors
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_id)
+
+
+def test_every_public_op_is_under_the_contract():
+    assert {op.name for op in OPS} == {op.name for op in OPERATORS if op.name[0] != "_"}
 
 
 @every_op
 def test_our_kernel_runs(op, backend):
     ran = kernels_run(op, *op.sample((3, 5), 1, device=backend.device))
     expected = [f"_{op.name}"] if op.kernels is None else op.kernels
-    assert ran == [f"fastops::{kernel}" for kernel in expected]
+    assert ran == sorted(f"fastops::{kernel}" for kernel in expected)
 
 
 @every_op
@@ -47,7 +52,7 @@ def _around(*sizes):
 @every_op_of_the_cores
 @every_dtype
 def test_cpu_thresholds(op, dtype):
-    # Many lanes each: over a few, stock's largest error is a matter of luck.
+    # Many rows each: over a few, stock's largest error is a matter of luck.
     for n in [*range(1, 36), *_around(48, 64, 80, 128, 256, 1024, 2048, 4096, 8192)]:
         args = op.sample((131 + 30000 // n, n), 1, dtype)
         result = op.check(args, 1)
@@ -63,7 +68,7 @@ def test_cpu_thresholds(op, dtype):
 @every_op
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_id)
 @pytest.mark.parametrize(("shape", "dim"), [((1, 512), 1), ((1, 4099), 1), ((1, 9, 1031), 1)])
-def test_cpu_stores_around_the_cache(op, dtype, shape, dim):
+def test_cpu_non_temporal_stores(op, dtype, shape, dim):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -73,7 +78,7 @@ def test_cpu_stores_around_the_cache(op, dtype, shape, dim):
         torch.set_num_threads(threads)
 
 
-# Both sides of each switch of the launch tables; `None` stands for many lanes.
+# Both sides of each switch of the launch tables; `None` stands for many rows.
 _TILINGS = [
     *((None, n) for n in (2, 7, 8, 127, 129, 16384, 16385, 24577, 40961, 81921)),
     *((1, n) for n in (32768, 32769, 2**18 + 1)),
@@ -137,7 +142,7 @@ def test_layouts_are_read_and_never_written(op, backend, layout, dim):
 @pytest.mark.parametrize("n", [150, 1001, 40001])
 def test_misaligned_rows_do_not_leak_into_each_other(op, backend, n):
     args = op.sample((8, n), 1, torch.float16, backend.device)
-    if backend.name == "interpreter" and n > 1001 and op.kernels is not None:
+    if backend.name == "interpreter" and n > 1001 and not (op.kernels is None or op.is_dense):
         pytest.skip("too slow")
     if backend.name == "interpreter" and n > 1001:
         args = map_inputs(lambda t: t[:3], args)
@@ -151,17 +156,19 @@ def test_misaligned_rows_do_not_leak_into_each_other(op, backend, n):
 def test_upstream_gradients_of_any_layout(op, backend, layout):
     args = op.sample((2, 5, 3, 36), 1, torch.float64, backend.device, requires_grad=True)
     result = op(*args)
-    upstream = torch.randn_like(result)
-    upstream = LAYOUTS[layout](upstream.view(*[1] * (4 - result.dim()), *result.shape)).view(
+    grad_output = torch.randn_like(result)
+    grad_output = LAYOUTS[layout](grad_output.view(*[1] * (4 - result.dim()), *result.shape)).view(
         result.shape
     )
-    before = [t.detach().clone() for t in (*tensors(args), result, upstream)]
+    before = [t.detach().clone() for t in (*tensors(args), result, grad_output)]
     first, second = (
-        torch.autograd.grad(result, tensors(args), upstream, retain_graph=True) for _ in range(2)
+        torch.autograd.grad(result, tensors(args), grad_output, retain_graph=True) for _ in range(2)
     )
-    torch.testing.assert_close(first, torch.autograd.grad(op.stock(*args), tensors(args), upstream))
+    torch.testing.assert_close(
+        first, torch.autograd.grad(op.stock(*args), tensors(args), grad_output)
+    )
     assert_same(first, second)
-    assert_same([*tensors(args), result, upstream], before)
+    assert_same([*tensors(args), result, grad_output], before)
 
 
 @every_op

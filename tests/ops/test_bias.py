@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastops
-from fastops._bench.arms import kernels_run
+from fastops._tools.profiling import kernels_run
 
 from ..helpers import DTYPES, assert_accurate, assert_same, dtype_id
 
@@ -54,9 +54,9 @@ def test_dtypes_promote_as_in_torch(device):
         bias = torch.randn(20, dtype=second, device=device, requires_grad=True)
         actual, expected = fastops.bias_add(x, bias), x + bias
         assert_same(actual, expected)
-        upstream = torch.randn_like(actual)
+        grad_output = torch.randn_like(actual)
         torch.testing.assert_close(
-            *(torch.autograd.grad(y, (x, bias), upstream) for y in (actual, expected))
+            *(torch.autograd.grad(y, (x, bias), grad_output) for y in (actual, expected))
         )
 
 
@@ -70,7 +70,7 @@ def test_other_dtypes_get_torchs_ops(device, dtype):
 
 def test_the_gradient_of_the_bias_is_our_kernel(backend):
     x = torch.randn(5, 3, device=backend.device, requires_grad=True)
-    for bias, kernels in [(x[0], ["fastops::_bias_grad"]), (x[0].detach(), [])]:
+    for bias, kernels in [(x[0], ["fastops::_sum"]), (x[0].detach(), [])]:
         assert kernels_run(fastops.bias_add(x, bias).backward, x.detach()) == kernels
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.profiler import profile
 
 import fastops
-from fastops._ops import segments
+from fastops._ops.index import segment
 
 from ..conftest import needs_gpu
 from ..helpers import DTYPES, assert_accurate, assert_same, dtype_id, run_python
@@ -22,11 +22,11 @@ INDICES = {
 
 
 def index_add(grad, rows, dim, index):
-    return grad.new_zeros(segments.resized(grad, dim, rows)).index_add(dim, index, grad)
+    return grad.new_zeros(segment.resized(grad, dim, rows)).index_add(dim, index, grad)
 
 
 def check_backward(grad, rows, dim, index):
-    actual = fastops.index_select_backward(grad, segments.resized(grad, dim, rows), dim, index)
+    actual = fastops.index_select_backward(grad, segment.resized(grad, dim, rows), dim, index)
     exact = index_add(grad.double(), rows, dim, index)
     spread = index_add(grad.double().square(), rows, dim, index).sqrt()
     stock = index_add(grad, rows, dim, index)
@@ -40,28 +40,28 @@ def messages(x, src, dst, rows, weight):
     return index_add(terms, rows, 0, dst)
 
 
-# Both sides of each switch between ways to group: one run, merged runs, and a radix sort, with
-# the starts found early or late, and with keys of each width.
-_GROUPINGS = [(1, 1), (16, 300), (17, 7), (2048, 50), (2049, 50), (1500, 17000), (5000, 110000)]
-_GROUPINGS += [(10, 2**22), (5000, 2**22), (65536, 999), (65537, 254), (70000, 255), (70000, 40000)]
+# Both sides of each switch between ways to sort: one run, merged runs, and a radix sort, with
+# rowptr found early or late, and with keys of each width.
+_SORTS = [(1, 1), (16, 300), (17, 7), (2048, 50), (2049, 50), (1500, 17000), (5000, 110000)]
+_SORTS += [(10, 2**22), (5000, 2**22), (65536, 999), (65537, 254), (70000, 255), (70000, 40000)]
 
 
-@pytest.mark.parametrize(("n", "rows"), _GROUPINGS)
-def test_grouping_is_a_stable_sort(backend, n, rows):
+@pytest.mark.parametrize(("n", "rows"), _SORTS)
+def test_index_to_csr_is_a_stable_sort(backend, n, rows):
     if backend.name == "interpreter" and (rows > 2**15 or n == 65536):
         pytest.skip("too slow")
     index = torch.cat([INDICES[kind](n, rows) for kind in ("uniform", "zipf")])
     index = index[torch.randperm(2 * n)].to(backend.device, torch.int32 if n % 2 else torch.int64)
     index = index[::2]
     skip = int(index[0]) if n > 200 else None
-    starts, order = segments._group(index - rows * (index % 3 == 1), rows, True, None)
-    assert_same(order, index.argsort(stable=True))
-    assert_same(starts, F.pad(index.bincount(minlength=rows).cumsum(0), (1, 0)))
+    rowptr, perm = segment.index_to_csr(index - rows * (index % 3 == 1), rows, True, None)
+    assert_same(perm, index.argsort(stable=True))
+    assert_same(rowptr, F.pad(index.bincount(minlength=rows).cumsum(0), (1, 0)))
     if skip is not None and (backend.name != "interpreter" or n < 5000):
-        starts, order = segments._group(index, rows, False, skip)
-        assert_same(order, index.masked_fill(index == skip, rows).argsort(stable=True))
-        assert starts[skip] == starts[skip + 1]
-        assert starts[-1] == (index != skip).sum()
+        rowptr, perm = segment.index_to_csr(index, rows, False, skip)
+        assert_same(perm, index.masked_fill(index == skip, rows).argsort(stable=True))
+        assert rowptr[skip] == rowptr[skip + 1]
+        assert rowptr[-1] == (index != skip).sum()
 
 
 @pytest.mark.parametrize("kind", INDICES)
@@ -137,7 +137,7 @@ def test_repeats_keep_counting(device, dtype, term, n):
 @pytest.mark.parametrize(
     ("shape", "dim"), [((70000, 24), 0), ((70, 3000), 1), ((37, 40001), 1)], ids=str
 )
-def test_hot_rows_give_the_same_bits_for_any_thread_count(device, kind, shape, dim):
+def test_split_rows_give_the_same_bits_for_any_thread_count(device, kind, shape, dim):
     grad, index = torch.randn(shape, device=device), INDICES[kind](shape[dim], 500).to(device)
     threads, results = torch.get_num_threads(), []
     try:
@@ -197,12 +197,12 @@ def test_weights_by_edge_and_head(backend, row, heads):
     def random(*shape):
         return torch.randn(shape, dtype=torch.float64, device=backend.device, requires_grad=True)
 
-    x, weight, upstream = random(9, *row), random(*heads[::-1], 300), random(7, *row)
+    x, weight, grad_output = random(9, *row), random(*heads[::-1], 300), random(7, *row)
     src, dst = torch.stack([INDICES["zipf"](300, n) for n in (9, 7)], 1).to(backend.device).T
     results = []
     for function in fastops.gather_scatter, messages:
         result = function(x, src, dst, 7, weight.permute(*range(weight.dim())[::-1]))
-        results.append([result, *torch.autograd.grad(result, (x, weight), upstream)])
+        results.append([result, *torch.autograd.grad(result, (x, weight), grad_output)])
     torch.testing.assert_close(*results)
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
 import fastops
-from fastops._ops import chunks
+from fastops._ops.loss import chunks
 
 from ..conftest import needs_gpu
 from ..helpers import DTYPES, assert_same, dtype_id
@@ -39,10 +39,10 @@ def stock(x, matrix, bias, target, softcap=None, weight=None, **options):
     return F.cross_entropy(logits, target, weight, **options).to(x.dtype)
 
 
-def with_gradients(function, *args, upstream=1.0, dtype=None, **options):
+def with_gradients(function, *args, grad_output=1.0, dtype=None, **options):
     leaves = [t.detach().to(dtype).requires_grad_() for t in args[:3] if t is not None]
     loss = function(*leaves, *args[len(leaves) :], **options)
-    return loss.detach(), *torch.autograd.grad(loss, leaves, torch.ones_like(loss) * upstream)
+    return loss.detach(), *torch.autograd.grad(loss, leaves, torch.ones_like(loss) * grad_output)
 
 
 def errors(results, exact):
@@ -71,8 +71,8 @@ def test_every_option(backend, dtype, reduction):
     if backend.name == "interpreter" and reduction != "mean":
         pytest.skip("too slow, and the kernel is the same")
     x, matrix, bias, target = sample(300, 24, 131, dtype, backend.device)
-    upstream = (torch.arange(300).cos() if reduction == "none" else torch.tensor(0.3)).to(x)
-    options = {"reduction": reduction, "upstream": upstream}
+    grad_output = (torch.arange(300).cos() if reduction == "none" else torch.tensor(0.3)).to(x)
+    options = {"reduction": reduction, "grad_output": grad_output}
     check((x, matrix, None, target), **options)
     target[::3] = -100
     options |= {"weight": bias.abs(), "label_smoothing": 0.1, "softcap": 3.0}
@@ -82,8 +82,8 @@ def test_every_option(backend, dtype, reduction):
 @pytest.mark.parametrize("classes", [20001, 90000])
 def test_long_rows(backend, classes):
     args = sample(5, 8, classes, torch.float16, backend.device)
-    check(args, upstream=1024.0)
-    check(args, upstream=1024.0, softcap=2.0, label_smoothing=0.2)
+    check(args, grad_output=1024.0)
+    check(args, grad_output=1024.0, softcap=2.0, label_smoothing=0.2)
 
 
 @pytest.mark.usefixtures("small_chunks")
@@ -110,7 +110,7 @@ def test_float16_keeps_small_gradients_for_the_loss_scale(device):
     target %= 400
     args = x, matrix, bias, target
     rare = [
-        with_gradients(f, *args, upstream=2.0**15, dtype=dtype)[2][400:]
+        with_gradients(f, *args, grad_output=2.0**15, dtype=dtype)[2][400:]
         for f, dtype in [(ours, None), (stock, None), (stock, torch.float64)]
     ]
     error, stock_error = errors(rare[:2], rare[2:] * 2)
@@ -144,12 +144,12 @@ def _assert_as_stock(args, **options):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=dtype_id)
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-@pytest.mark.parametrize("upstream", [0, math.inf, -math.inf, math.nan])
-def test_a_factor_that_is_zero_or_not_finite(device, dtype, reduction, upstream):
+@pytest.mark.parametrize("grad_output", [0, math.inf, -math.inf, math.nan])
+def test_a_factor_that_is_zero_or_not_finite(device, dtype, reduction, grad_output):
     *_, target = args = sample(9, 8, 21, dtype, device)
     for ignored in (slice(None, None, 2), slice(None)):
         target[ignored] = -100
-        _assert_as_stock(args, upstream=upstream, reduction=reduction)
+        _assert_as_stock(args, grad_output=grad_output, reduction=reduction)
 
 
 def test_ignored_rows_beside_classes_without_weight(device):
@@ -247,7 +247,7 @@ def test_among_torchs_machinery(device, reduction):
 def test_autocast(device, dtype):
     args = sample(40, 16, 33, device=device)
     with torch.autocast(device, dtype):
-        results, theirs = (with_gradients(f, *args, upstream=256.0) for f in (ours, stock))
+        results, theirs = (with_gradients(f, *args, grad_output=256.0) for f in (ours, stock))
     assert {t.dtype for t in results} == {torch.float32}
     assert max(errors(results, theirs)) < torch.finfo(dtype).eps
 

@@ -22,18 +22,18 @@ def sample(shape, dtype=torch.float32, device="cpu"):
     return x, target
 
 
-def with_gradient(function, x, *args, upstream=None, **options):
+def with_gradient(function, x, *args, grad_output=None, **options):
     x = x.detach().requires_grad_()
     result = function(x, *args, **options)
-    upstream = torch.ones_like(result) if upstream is None else upstream.to(result.dtype)
-    return result.detach(), *torch.autograd.grad(result, x, upstream)
+    grad_output = torch.ones_like(result) if grad_output is None else grad_output.to(result.dtype)
+    return result.detach(), *torch.autograd.grad(result, x, grad_output)
 
 
 def check(x, target, weight=None, **options):
     """The loss and its gradient, against float64."""
     each = options.get("reduction") == "none"
-    upstream = (torch.rand(target.shape if each else (), device=x.device) + 0.5).to(x.dtype)
-    options |= {"upstream": upstream}
+    grad_output = (torch.rand(target.shape if each else (), device=x.device) + 0.5).to(x.dtype)
+    options |= {"grad_output": grad_output}
     before = x.clone()
     ours = with_gradient(fastops.cross_entropy, x, target, weight, **options)
     stock = with_gradient(F.cross_entropy, x.contiguous(), target, weight, **options)
@@ -120,9 +120,10 @@ def test_ignored_rows_reach_nothing(backend, shape, filler):
     options = {"reduction": "none", "label_smoothing": 0.1}
     expected = with_gradient(fastops.cross_entropy, x, target, **options)
     x.movedim(1, -1)[ignored] = filler
-    upstream = torch.where(ignored, filler, 1.0)
+    grad_output = torch.where(ignored, filler, 1.0)
     assert_same(
-        with_gradient(fastops.cross_entropy, x, target, upstream=upstream, **options), expected
+        with_gradient(fastops.cross_entropy, x, target, grad_output=grad_output, **options),
+        expected,
     )
 
 
@@ -212,13 +213,15 @@ def test_the_loss_may_be_edited_but_not_the_logits():
 def test_token_log_probs(backend, temperature, picks):
     x = 3 * torch.randn(2, 5, 301, device=backend.device)
     index = torch.randint(301, (2, 5, *picks), device=backend.device)
-    upstream = torch.randn(index.shape, device=backend.device)
+    grad_output = torch.randn(index.shape, device=backend.device)
 
     def stock(x):
         return (x / temperature).log_softmax(-1).gather(-1, index.view(2, 5, -1)).view(index.shape)
 
-    ours = with_gradient(fastops.token_log_probs, x, index.int(), temperature, upstream=upstream)
-    torchs, exact = (with_gradient(stock, t, upstream=upstream) for t in (x, x.double()))
+    ours = with_gradient(
+        fastops.token_log_probs, x, index.int(), temperature, grad_output=grad_output
+    )
+    torchs, exact = (with_gradient(stock, t, grad_output=grad_output) for t in (x, x.double()))
     for actual, expected, theirs in zip(ours, exact, torchs, strict=True):
         assert_accurate(actual, expected, row_scale(expected, None), theirs)
 

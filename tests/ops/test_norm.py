@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch.linalg import vector_norm
 from torch.profiler import ProfilerActivity, profile
 
 import fastops
-from fastops._bench.arms import kernels_run
+from fastops._tools.profiling import kernels_run
 
 from ..contract.test_values import LAYOUTS
 from ..helpers import DTYPES, assert_accurate, assert_same, dtype_id, row_scale
@@ -21,25 +20,25 @@ ORDERS = [0, 0.5, 1, 1.5, 2, 3, 8, 9, inf, -inf, -1, -2.5]
 every_order = pytest.mark.parametrize("p", ORDERS)
 
 
-def with_gradient(function, x, upstream=None):
+def with_gradient(function, x, grad_output=None):
     x = x.detach().requires_grad_()
     result = function(x)
-    upstream = torch.ones_like(result) if upstream is None else upstream.to(result)
+    grad_output = torch.ones_like(result) if grad_output is None else grad_output.to(result)
     # Stock's count has no gradient; ours is zero.
-    (gradient,) = torch.autograd.grad(result, x, upstream, materialize_grads=True)
+    (gradient,) = torch.autograd.grad(result, x, grad_output, materialize_grads=True)
     return result.detach(), gradient
 
 
 def check(ours, stock, x, p, dims):
     """Holds the value and the gradient to float64."""
-    upstream = torch.randn(stock(x).shape, device=x.device).to(x.dtype)
-    actual, plain = with_gradient(ours, x, upstream), with_gradient(stock, x, upstream)
-    exact = with_gradient(stock, x.double(), upstream)
+    grad_output = torch.randn(stock(x).shape, device=x.device).to(x.dtype)
+    actual, plain = with_gradient(ours, x, grad_output), with_gradient(stock, x, grad_output)
+    exact = with_gradient(stock, x.double(), grad_output)
     assert actual[0].dtype == plain[0].dtype
     if actual[0].shape == x.shape:
         # The gradient of normalize is a difference, of terms that are as large as this.
         norm = (x.double() / exact[0]).nan_to_num(inf).amin(dims, keepdim=True)
-        spread = vector_norm(upstream * exact[0].abs().clamp(min=1), 2, dims, True) / norm
+        spread = vector_norm(grad_output * exact[0].abs().clamp(min=1), 2, dims, True) / norm
         scales = row_scale(exact[0], dims), torch.maximum(row_scale(exact[1], dims), spread)
     else:
         scales = exact[0].abs(), row_scale(exact[1], dims)
@@ -255,8 +254,8 @@ def test_complex_input(device):
     ("p", "dtype", "kernel"),
     [
         (2, torch.float32, "_p_norm_backward"),
-        (3, torch.float16, "_p_norm_backward_afresh"),
-        (inf, torch.float32, "_p_norm_backward_afresh"),
+        (3, torch.float16, "_p_norm_backward_recompute"),
+        (inf, torch.float32, "_p_norm_backward_recompute"),
     ],
 )
 def test_the_backward_is_one_kernel(backend, p, dtype, kernel):
@@ -335,20 +334,20 @@ def test_sizes_that_depend_on_the_data():
     assert_same(torch.compile(function, fullgraph=True)(x), function(x))
 
 
-def _normalized(function, x, upstream, *options):
+def _normalized(function, x, grad_output, *options):
     x = x.detach().requires_grad_()
     result = function(x, *options)
-    return result, *torch.autograd.grad(result, x, upstream.to(x))
+    return result, *torch.autograd.grad(result, x, grad_output.to(x))
 
 
 @pytest.mark.parametrize("p", [2, 3, math.inf])
 @pytest.mark.parametrize("dims", [(-2, -1), [3, 1], None], ids=str)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_normalize_over_several_axes(backend, p, dims, layout):
-    x, upstream = torch.randn(2, 2, 3, 4, 5, device=backend.device)
+    x, grad_output = torch.randn(2, 2, 3, 4, 5, device=backend.device)
     x = x.contiguous(memory_format=layout)
     actual, expected = (
-        _normalized(f, x, upstream, p, dims) for f in (fastops.normalize, F.normalize)
+        _normalized(f, x, grad_output, p, dims) for f in (fastops.normalize, F.normalize)
     )
     torch.testing.assert_close(actual, expected)
     assert actual[0].stride() == x.stride()
@@ -357,11 +356,11 @@ def test_normalize_over_several_axes(backend, p, dims, layout):
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize("n", [2, 50, 9000])
 def test_the_gradient_of_normalize_where_input_times_gradient_underflows(backend, n, dim):
-    x, upstream = torch.zeros(2, 3, n, device=backend.device)
-    x[:, 0], x[:, -1], upstream[:, 0] = 3e-10, 4e-10, 1e-36
-    x, upstream = (t.movedim(1, dim).contiguous() for t in (x, upstream))
-    actual = _normalized(fastops.normalize, x, upstream, 2, dim)[1]
-    exact = _normalized(F.normalize, x.double(), upstream, 2, dim)[1]
+    x, grad_output = torch.zeros(2, 3, n, device=backend.device)
+    x[:, 0], x[:, -1], grad_output[:, 0] = 3e-10, 4e-10, 1e-36
+    x, grad_output = (t.movedim(1, dim).contiguous() for t in (x, grad_output))
+    actual = _normalized(fastops.normalize, x, grad_output, 2, dim)[1]
+    exact = _normalized(F.normalize, x.double(), grad_output, 2, dim)[1]
     torch.testing.assert_close(actual, exact.float(), rtol=1e-6, atol=0)
 
 
@@ -370,11 +369,3 @@ def test_the_gradient_of_normalize_beside_an_infinity(backend, p):
     x = torch.tensor([[math.inf, 1, 0], [-math.inf, math.inf, 2]], device=backend.device)
     results = (_normalized(f, x, torch.ones(2, 3), p) for f in (fastops.normalize, F.normalize))
     torch.testing.assert_close(*results, equal_nan=True)
-
-
-def test_a_program_that_release_0_1_exported():
-    """Its `normalize` names one axis as an int."""
-    program = torch.export.load(Path(__file__).parents[1] / "fixtures" / "normalize_0.1.0.pt2")
-    x = torch.randn(2, 3)
-    for loaded in (program, program.run_decompositions()):
-        torch.testing.assert_close(loaded.module()(x), (F.normalize(x, 3, 0), F.normalize(x)))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastops
-from fastops._bench.arms import kernels_run
+from fastops._tools.profiling import kernels_run
 
 from ..helpers import DTYPES, assert_accurate, assert_same, dtype_id, row_scale
 
@@ -16,11 +16,11 @@ every_forward = pytest.mark.parametrize("name", ["softmax", "log_softmax", "logs
 both_softmaxes = pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 
 
-def _with_gradient(function, x, dim, upstream=None):
+def _with_gradient(function, x, dim, grad_output=None):
     x = x.detach().requires_grad_()
     result = function(x, dim)
-    upstream = torch.ones_like(result) if upstream is None else upstream.to(result)
-    return result.detach(), torch.autograd.grad(result, x, upstream)[0]
+    grad_output = torch.ones_like(result) if grad_output is None else grad_output.to(result)
+    return result.detach(), torch.autograd.grad(result, x, grad_output)[0]
 
 
 @every_forward
@@ -47,10 +47,11 @@ def test_non_finite_values_as_torch(backend, name, values, along):
     x, dim = (x, 1) if along == "row" else (x.T.contiguous(), 0)
     first = torch.zeros_like(x)
     first.select(dim, 0).fill_(1)
-    for upstream in (first, 0 * first):
-        upstream = upstream.select(dim, 0) if name == "logsumexp" else upstream
+    for grad_output in (first, 0 * first):
+        grad_output = grad_output.select(dim, 0) if name == "logsumexp" else grad_output
         actual, expected = (
-            _with_gradient(getattr(module, name), x, dim, upstream) for module in (fastops, torch)
+            _with_gradient(getattr(module, name), x, dim, grad_output)
+            for module in (fastops, torch)
         )
         torch.testing.assert_close(actual, expected, equal_nan=True)
 
@@ -124,12 +125,14 @@ def test_large_equal_values(backend, large, dtype):
 @pytest.mark.parametrize("temperature", [0.05, 0.7, 3])
 @pytest.mark.parametrize(("shape", "dim"), [((4, 50), 1), ((3, 40000), 1), ((600, 5), 0)])
 def test_temperature(backend, name, temperature, shape, dim):
-    x, upstream = torch.randn(2, *shape, device=backend.device)
+    x, grad_output = torch.randn(2, *shape, device=backend.device)
     actual = _with_gradient(
-        lambda x, dim: getattr(fastops, name)(x, dim, temperature=temperature), x, dim, upstream
+        lambda x, dim: getattr(fastops, name)(x, dim, temperature=temperature), x, dim, grad_output
     )
     stock, exact = (
-        _with_gradient(lambda x, dim: getattr(torch, name)(x / temperature, dim), t, dim, upstream)
+        _with_gradient(
+            lambda x, dim: getattr(torch, name)(x / temperature, dim), t, dim, grad_output
+        )
         for t in (x, x.double())
     )
     assert_accurate(actual[0], exact[0], row_scale(exact[0], dim), stock[0])
@@ -183,10 +186,10 @@ def test_dtype_casts_first_and_the_gradient_casts_back(backend, name, source, dt
     stock = getattr(torch, name)(x.detach(), 1, dtype)
     assert_accurate(result.detach(), exact, row_scale(exact, 1), stock)
 
-    upstream = torch.randn_like(result)
-    (gradient,) = torch.autograd.grad(result, x, upstream)
+    grad_output = torch.randn_like(result)
+    (gradient,) = torch.autograd.grad(result, x, grad_output)
     backward = getattr(torch.ops.aten, f"_{name}_backward_data")
-    exact = backward(upstream.double(), result.detach().double(), 1, torch.float64)
+    exact = backward(grad_output.double(), result.detach().double(), 1, torch.float64)
     assert gradient.dtype == source
     coarser = max(source, dtype, key=lambda d: torch.finfo(d).eps)
     assert (gradient - exact).norm() <= 2 * torch.finfo(coarser).eps * exact.norm()
@@ -204,9 +207,9 @@ def test_dtype_overflows_and_takes_integers(backend):
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_logsumexp_over_several_axes(backend, dims, keepdim, memory_format, dtype):
     x = torch.randn(3, 4, 5, 6, dtype=dtype, device=backend.device).to(memory_format=memory_format)
-    upstream = torch.randn_like(x.logsumexp(dims, keepdim))
-    actual = _with_gradient(lambda x, d: fastops.logsumexp(x, d, keepdim), x, dims, upstream)
-    exact = _with_gradient(lambda x, d: x.logsumexp(d, keepdim), x.double(), dims, upstream)
+    grad_output = torch.randn_like(x.logsumexp(dims, keepdim))
+    actual = _with_gradient(lambda x, d: fastops.logsumexp(x, d, keepdim), x, dims, grad_output)
+    exact = _with_gradient(lambda x, d: x.logsumexp(d, keepdim), x.double(), dims, grad_output)
     assert actual[0].is_contiguous()
     assert_accurate(actual[0], exact[0], row_scale(exact[0], None))
     assert_accurate(actual[1], exact[1], row_scale(exact[1], None))
@@ -215,7 +218,7 @@ def test_logsumexp_over_several_axes(backend, dims, keepdim, memory_format, dtyp
 def test_logsumexp_gradient_runs_our_kernel(backend):
     x = torch.randn(3, 4, device=backend.device)
     kernels = kernels_run(_with_gradient, fastops.logsumexp, x, 1)
-    assert "fastops::_weighted_softmax" in kernels
+    assert "fastops::_logsumexp_backward" in kernels
 
 
 def test_logsumexp_of_no_axes_integers_and_complex_numbers(device):
@@ -268,9 +271,10 @@ def test_torch_func_agrees_with_the_kernels_at_the_extremes(function, values):
     x = torch.tensor(values, requires_grad=True)
     expected = function(x)
     actual, pull_back = torch.func.vjp(function, x)
-    upstream = torch.ones_like(actual)
+    grad_output = torch.ones_like(actual)
     assert_same(
-        (actual, *pull_back(upstream)), (expected, *torch.autograd.grad(expected, x, upstream))
+        (actual, *pull_back(grad_output)),
+        (expected, *torch.autograd.grad(expected, x, grad_output)),
     )
 
 

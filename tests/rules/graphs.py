@@ -1,5 +1,6 @@
 """Compiles a function with Inductor, and keeps the graphs that the rules left."""
 
+import operator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -7,7 +8,7 @@ import torch
 from torch.fx import Node
 
 import fastops
-from fastops._bench.arms import kernels_run
+from fastops._tools.profiling import kernels_run
 
 
 @dataclass
@@ -36,14 +37,14 @@ def _describe(node):
 
 
 def evaluate(function, *inputs):
-    """The outputs, and the gradients under a fixed, uneven upstream gradient."""
+    """The outputs, and the gradients under a fixed, uneven grad_output gradient."""
     leaves = [t.detach().clone().requires_grad_(t.requires_grad) for t in inputs]
     outputs = function(*leaves)
     outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
     trained = [t for t in outputs if t.requires_grad]
     if trained:
-        upstream = [torch.arange(t.numel()).view(t.shape).cos().to(t) for t in trained]
-        outputs += torch.autograd.grad(trained, [t for t in leaves if t.requires_grad], upstream)
+        grad_output = [torch.arange(t.numel()).view(t.shape).cos().to(t) for t in trained]
+        outputs += torch.autograd.grad(trained, [t for t in leaves if t.requires_grad], grad_output)
     return [t.detach() for t in outputs]
 
 
@@ -66,14 +67,21 @@ def compile_and_run(function, *inputs, force=True, **settings):
 def check(function, *inputs, eps=0, **settings):
     """Compiles `function`, and asserts that it gives eager's outputs and gradients.
 
-    `eps` is that of any dtype inside it that is coarser than its inputs and outputs.
+    In 16 bits, it must be as near as eager is to a run in float32, within a factor of two. `eps` is
+    that of any dtype inside it that is coarser than its inputs and outputs.
     """
     compiled = compile_and_run(function, *inputs, **settings)
-    for actual, expected in zip(compiled.results, evaluate(function, *inputs), strict=True):
+    eager = evaluate(function, *inputs)
+    wide = [t.float() if t.dtype in (torch.float16, torch.bfloat16) else t for t in inputs]
+    exact = eager if all(map(operator.is_, wide, inputs)) else evaluate(function, *wide)
+    for actual, expected, truth in zip(compiled.results, eager, exact, strict=True):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         floats = [t for t in (actual, *inputs) if t.is_floating_point()]
         coarsest = max(eps, *(torch.finfo(t.dtype).eps for t in floats))
-        assert (actual.double() - expected).norm() <= 4 * coarsest * expected.double().norm()
+        # A single rounding costs up to half an eps. In wider dtypes, the order of sums counts too.
+        rounding = coarsest / 2 if coarsest > 1e-4 else 4 * coarsest
+        error, eagers = ((t.double() - truth).norm() for t in (actual, expected))
+        assert error <= max(2 * eagers, rounding * truth.double().norm())
     return compiled
 
 

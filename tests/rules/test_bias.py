@@ -5,10 +5,12 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
-from fastops._bench.arms import kernels_run
+from fastops._tools.profiling import kernels_run
 
 from ..conftest import needs_gpu
 from .graphs import check
+
+pytestmark = pytest.mark.codegen
 
 
 def linear_inputs(rows, features, outputs, dtype=torch.float32, device="cpu"):
@@ -19,10 +21,10 @@ def linear_inputs(rows, features, outputs, dtype=torch.float32, device="cpu"):
 def linear_kernels(rows, outputs, dtype, device):
     """Those in the backward of an `nn.Linear`, under default settings."""
     layer = torch.nn.Linear(16, outputs, dtype=dtype, device=device)
-    x, upstream = (torch.randn(rows, n, dtype=dtype, device=device) for n in (16, outputs))
+    x, grad_output = (torch.randn(rows, n, dtype=dtype, device=device) for n in (16, outputs))
     result = torch.compile(lambda x: layer(x), dynamic=False)(x)
-    kernels = kernels_run(result.backward, upstream)
-    exact = upstream.double().sum(0)
+    kernels = kernels_run(result.backward, grad_output)
+    exact = grad_output.double().sum(0)
     assert (layer.bias.grad - exact).norm() <= 2 * torch.finfo(dtype).eps * exact.norm()
     return [kernel.removeprefix("fastops::") for kernel in kernels]
 
@@ -34,7 +36,7 @@ def test_a_broadcast_bias(device):
         check(lambda x, bias: x + bias, x, bias).text.split("--\n")[1],
         """\
 aten.reshape(bfloat16, [-1, 10])
-fastops._bias_grad(bfloat16, 0, bfloat16)
+fastops._sum(bfloat16, 0, bfloat16)
 aten.reshape(bfloat16, [1, 1, -1])
 aten.reshape(bfloat16, [10])""",
     )
@@ -51,9 +53,9 @@ def test_plain_sums(device):
         )
 
     x, y = torch.randn(4, 6, 10, device=device), torch.randn(7, 9, device=device).half()
-    assert check(function, x, y).kernels == ["_bias_grad"] * 2 + [
+    assert check(function, x, y).kernels == ["_sum"] * 2 + [
         "_bias_grad_as",
-        "_bias_grad",
+        "_sum",
         "_bias_grad_as",
     ]
 
@@ -77,19 +79,19 @@ def test_the_bias_stays_in_the_matmul_under_autocast(device):
         for t in linear_inputs(64, 8, 16, device=device)
     ]
     compiled = check(function, *inputs, eps=torch.finfo(torch.bfloat16).eps)
-    assert compiled.kernels == ["_bias_grad"]
+    assert compiled.kernels == ["_sum"]
     assert "aten.addmm" in compiled.text
 
 
 @pytest.mark.parametrize(
     ("rows", "outputs", "kernels"),
-    [(3584, 768, ["_bias_grad"]), (32, 768, []), (512, 4096, ["_bias_grad"])],
+    [(3584, 768, ["_sum"]), (32, 768, []), (512, 4096, ["_sum"])],
 )
 def test_a_linear_layer_under_default_settings_on_the_cpu(rows, outputs, kernels):
     assert linear_kernels(rows, outputs, torch.float32, "cpu") == kernels
 
 
-@pytest.mark.parametrize(("threads", "kernels"), [(2, ["fastops::_bias_grad"]), (16, [])])
+@pytest.mark.parametrize(("threads", "kernels"), [(2, ["fastops::_sum"]), (16, [])])
 def test_columns_that_fit_in_the_threads_caches_are_left_to_inductor(threads, kernels):
     compiled = torch.compile(lambda grad: grad.sum(0), options={"cpp.threads": threads})
     assert kernels_run(compiled, torch.randn(2048, 768)) == kernels
@@ -104,7 +106,7 @@ def test_short_columns_are_left_to_inductor_until_they_miss_the_cache(columns, f
 @needs_gpu
 @pytest.mark.parametrize(
     ("rows", "outputs", "kernels"),
-    [(3584, 768, []), (2**20, 40, []), (4096, 50257, ["_bias_grad"])],
+    [(3584, 768, []), (2**20, 40, []), (4096, 50257, ["_sum"])],
 )
 def test_a_linear_layer_under_default_settings_on_the_gpu(rows, outputs, kernels):
     assert linear_kernels(rows, outputs, torch.bfloat16, "cuda") == kernels

@@ -6,7 +6,7 @@ import logging
 import pytest
 import torch
 
-from fastops._bench.arms import kernels_run
+from fastops._tools.profiling import kernels_run
 
 from .graphs import check
 
@@ -44,13 +44,13 @@ def test_layers_fuse_while_the_edge_count_changes(caplog, device, name, options,
             assert (actual - expected).norm() <= 2e-3 * expected.norm()
     assert sum("gather_scatter fired" in line for line in caplog.messages) >= 2
     assert not any("gather_scatter declined" in line for line in caplog.messages)
-    assert "fastops::_segment_sum" in kernels_run(step, compiled, x, edge_index)
+    assert "fastops::_segment_reduce" in kernels_run(step, compiled, x, edge_index)
 
 
-def test_layers_share_their_groupings(device):
+def test_layers_share_their_sorts(device):
     model = models.GraphSAGE(64, 64, 3, act="tanh").to(device)
     x, edges = graph(50, 300, device)
     compiled = check(model, x.requires_grad_(), edges)
-    assert compiled.kernels.count("_group") == 2  # by target, and for the backward by source
-    assert compiled.kernels.count("_segment_sum") == 6
+    assert compiled.kernels.count("_index_to_csr") == 2  # by target, and for the backward by source
+    assert compiled.kernels.count("_segment_reduce") == 6
     assert not any(name in compiled.text for name in ("scatter", "gather", "aten.index"))

@@ -13,7 +13,7 @@ import fastops
 from ..helpers import assert_same, dtype_id
 from .graphs import check, compile_and_run, evaluate
 
-SUM = ["_group", "_segment_sum"]
+SUM = ["_index_to_csr", "_segment_reduce"]
 
 
 def leaf(*shape, device="cpu", dtype=torch.float32):
@@ -34,10 +34,10 @@ def test_the_gradient_of_index_select(device):
     assert_expected_inline(
         check(lambda x, index: x.index_select(1, index), x, index).text.split("--\n")[1],
         """\
-fastops._group(int64, 9, True, None)
+fastops._index_to_csr(int64, 9, True, None)
 <built-in function getitem>(int, 0)
 <built-in function getitem>(int, 1)
-fastops._segment_sum(float32, 1, int64, int64, float32, None, False, None, False, None)""",
+fastops._segment_reduce(float32, 1, int64, int64, sum, float32, None, False, None, None)""",
     )
 
 
@@ -59,7 +59,7 @@ def test_every_spelling(device, dtype):
     compiled = check(
         function, x, y, indices(12, 2, 5, device=device), indices(9, 12, device=device)
     )
-    assert compiled.kernels.count("_segment_sum") == 7
+    assert compiled.kernels.count("_segment_reduce") == 7
     assert not any(name in compiled.text for name in ("scatter", "index_put", "index_add"))
 
 
@@ -91,7 +91,7 @@ def test_negative_indices_wrap_where_stocks_do(device):
     def function(x, index):
         return x[index[0]], torch.zeros_like(x).index_put((index[1],), x[index[0]], True)
 
-    assert check(function, x, index).kernels.count("_segment_sum") == 3
+    assert check(function, x, index).kernels.count("_segment_reduce") == 3
 
 
 def test_negative_indices_raise_where_stocks_do():
@@ -108,13 +108,13 @@ def test_gather_scale_and_scatter(device):
         check(function, *(t.detach() for t in inputs)).text,
         """\
 aten.select.int(int64, 0, 1)
-fastops._group(int64, 7, False, None)
+fastops._index_to_csr(int64, 7, False, None)
 <built-in function getitem>(int, 0)
 <built-in function getitem>(int, 1)
 aten.select.int(int64, 0, 0)
 aten.reshape(float32, [-1, 1])
 aten.reshape(float32, [-1, 1])
-fastops._segment_sum(float32, 0, int64, int64, float32, int64, True, float32, False, None)""",
+fastops._segment_reduce(float32, 0, int64, int64, sum, float32, int64, True, float32, None)""",
     )
     assert check(function, *inputs).kernels == SUM * 2
 
@@ -145,8 +145,8 @@ def test_near_misses_are_not_fused():
         return *(scatter(m, dst, 7) for m in messages), scatter(x[src].double(), dst, 7)
 
     compiled = check(function, torch.randn(6, 6), torch.randn(20, 6), indices(6, 2, 20))
-    assert compiled.kernels == ["_group"] + ["_segment_sum"] * 6
-    assert compiled.text.count("None, False, None, False, None)") == 6
+    assert compiled.kernels == ["_index_to_csr"] + ["_segment_reduce"] * 6
+    assert compiled.text.count("None, False, None, None)") == 6
 
 
 def test_other_scatters_are_left_alone():
@@ -174,10 +174,11 @@ def test_counting_needs_only_the_groups(device):
 
     x, dst = torch.zeros(1, device=device).bfloat16(), torch.ones(4096, device=device).long()
     compiled = compile_and_run(degrees, x, dst, force=False)
-    assert compiled.kernels == ["_group"]
+    assert compiled.kernels == ["_index_to_csr"]
     assert compiled.results[0].tolist() == [0, 4096, 0]
 
 
+@pytest.mark.codegen
 def test_16_bit_sums_are_taken_at_any_size(device):
     x, index = (
         leaf(3, 2, dtype=torch.bfloat16, device=device),
@@ -239,7 +240,7 @@ def test_odd_factors_and_ranks():
         return messages(weight), messages(len(x)), infinite, messages(math.inf)[0].detach(), lone
 
     inputs = leaf(5, 1, 3, 4), leaf(3, 1), torch.tensor([2]), torch.randn(5)
-    assert "_segment_sum" in check(function, *inputs, dynamic=True).kernels
+    assert "_segment_reduce" in check(function, *inputs, dynamic=True).kernels
 
 
 def test_empty_rows_keep_the_sign_of_their_zero(device):
@@ -258,7 +259,7 @@ def test_empty_rows_keep_the_sign_of_their_zero(device):
     x, edges = torch.randn(9, 6, device=device), indices(9, 2, 3, device=device)
     inputs = x, -torch.zeros_like(x), *edges
     compiled = check(function, *inputs)
-    assert compiled.kernels.count("_segment_sum") == 4
+    assert compiled.kernels.count("_segment_reduce") == 4
     assert_same(*([t.signbit() for t in run] for run in (compiled.results, function(*inputs))))
 
 

@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fastops
-from fastops._bench.arms import compile_arm, kernels_run
-from inductor_patterns import loss_backward
+from fastops._tools.profiling import compile_variant, kernels_run
+from inductor_patterns.rules.loss import cross_entropy as loss_rule
 
 from .graphs import check, compile_and_run
 
@@ -39,10 +39,10 @@ def flat_loss(x, target, **options):
 
 
 def losses_in(compiled):
-    return [kernel for kernel in compiled.kernels if kernel.startswith("_score")]
+    return [kernel for kernel in compiled.kernels if "cross_entropy" in kernel]
 
 
-FUSED_LOSS = ["_score", "_score_backward"]
+FUSED_LOSS = ["_cross_entropy_stats", "_cross_entropy_backward"]
 
 SPELLINGS = {
     "function": flat_loss,
@@ -77,7 +77,7 @@ def test_spellings_after_a_linear_layer(device, spelling):
         return SPELLINGS[spelling](F.linear(x, matrix, bias), target)
 
     compiled = check(loss, *head(device), logits(device, (V,)), labels(device))
-    assert set(losses_in(compiled)) == {"_score_linear"}
+    assert set(losses_in(compiled)) == {"_linear_cross_entropy_stats"}
     assert "mm(" not in compiled.text
 
 
@@ -88,10 +88,8 @@ def test_the_graph_holds_no_float32_copy_of_the_logits():
     assert_expected_inline(
         "\n".join(lines),
         """\
-fastops._score(bfloat16, 2, int64, None, -100, 0.0, 1.0)
-aten.permute(bfloat16, [0, 1, 2])
-fastops._score_backward(bfloat16, 2, int64, None, -100, 0.0, 1.0, float32, float32, float32)
-aten.permute(bfloat16, [0, 1, 2])""",
+fastops._cross_entropy_stats(bfloat16, 2, int64, None, -100, 0.0, 1.0)
+fastops._cross_entropy_backward(bfloat16, 2, int64, None, -100, 0.0, 1.0, float32, float32, float32)""",  # noqa: E501
     )
 
 
@@ -116,7 +114,7 @@ HEADS = {
 @pytest.mark.parametrize("name", HEADS)
 def test_heads(device, name):
     compiled = check(lambda x, w, t: flat_loss(HEADS[name](x, w), t), *head(device), labels(device))
-    assert losses_in(compiled) == ["_score_linear"]
+    assert losses_in(compiled) == ["_linear_cross_entropy_stats"]
 
 
 def test_a_frozen_weight_and_inference_get_no_gradient(device):
@@ -140,7 +138,9 @@ def test_autocast(device, returns_logits):
             return (loss, scores) if returns_logits else loss
 
     compiled = check(loss, *head(device), labels(device), eps=BF16_EPS)
-    assert losses_in(compiled)[0] == ("_score" if returns_logits else "_score_linear")
+    assert losses_in(compiled)[0] == (
+        "_cross_entropy_stats" if returns_logits else "_linear_cross_entropy_stats"
+    )
     assert f"{losses_in(compiled)[0]}(bfloat16" in compiled.text
 
 
@@ -151,16 +151,16 @@ def test_returned_logits_stay_whole_and_differentiable(device, caplog):
 
     with caplog.at_level(logging.INFO, "fastops"):
         compiled = check(loss, *head(device), labels(device))
-    assert losses_in(compiled) == (["_score"] if device == "cuda" else FUSED_LOSS)
+    assert losses_in(compiled) == (["_cross_entropy_stats"] if device == "cuda" else FUSED_LOSS)
     assert "compile the loss alone" in caplog.text
 
 
 @pytest.mark.parametrize("spelling", ["module", "class weights", "gather", "shifted"])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_gradient_that_inductor_fuses(device, monkeypatch, spelling, dynamic):
-    monkeypatch.setattr(loss_backward, "_is_worth_fusing", lambda node: True)
+    monkeypatch.setattr(loss_rule, "_is_worth_fusing", lambda node: True)
     compiled = check(SPELLINGS[spelling], logits(device), labels(device), dynamic=dynamic)
-    assert losses_in(compiled) == ["_score"]
+    assert losses_in(compiled) == ["_cross_entropy_stats"]
 
 
 def test_a_checkpointed_head_makes_its_gradients_once(device):
@@ -171,8 +171,14 @@ def test_a_checkpointed_head_makes_its_gradients_once(device):
         return checkpoint(inner, x.sin(), use_reentrant=False)
 
     forward, backward = check(loss, *head(device), labels(device)).text.split("--")
-    assert (forward.count("_score_linear"), forward.count("[False, False, False]")) == (1, 1)
-    assert (backward.count("_score_linear"), backward.count("[True, True, False]")) == (1, 1)
+    assert (
+        forward.count("_linear_cross_entropy_stats"),
+        forward.count("[False, False, False]"),
+    ) == (1, 1)
+    assert (
+        backward.count("_linear_cross_entropy_stats"),
+        backward.count("[True, True, False]"),
+    ) == (1, 1)
 
 
 @pytest.mark.parametrize("returns_logits", [False, True])
@@ -193,7 +199,11 @@ def test_rows_may_vary_without_a_recompile(device, returns_logits):
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
             ours, theirs = compiled(x, target)[0], model(x, target)[0]
             kernels = kernels_run(compiled, x, target)
-        assert ("fastops::_score" if returns_logits else "fastops::_score_linear") in kernels
+        assert (
+            "fastops::_cross_entropy_stats"
+            if returns_logits
+            else "fastops::_linear_cross_entropy_stats"
+        ) in kernels
         torch.testing.assert_close(ours, theirs)
         torch.testing.assert_close(
             *(torch.autograd.grad(y, [x, model.weight]) for y in (ours, theirs))
@@ -290,7 +300,7 @@ def test_an_input_of_the_layer_may_be_edited_before_the_loss():
         x.mul_(2)
         return flat_loss(scores, target) + x.sum() + matrix.sum()
 
-    assert losses_in(check(loss, *head("cpu"), labels("cpu"))) == ["_score_linear"]
+    assert losses_in(check(loss, *head("cpu"), labels("cpu"))) == ["_linear_cross_entropy_stats"]
 
 
 @pytest.mark.parametrize("fuses_layer", [False, True])
@@ -304,7 +314,9 @@ def test_a_batch_without_labels_has_no_gradient(device, fuses_layer):
         fastops.disable("linear_cross_entropy")
     inputs = *head(device), logits(device, (V,)), torch.full((B, T), -100, device=device)
     compiled = compile_and_run(loss, *inputs, force=False)
-    assert losses_in(compiled)[0] == ("_score_linear" if fuses_layer else "_score")
+    assert losses_in(compiled)[0] == (
+        "_linear_cross_entropy_stats" if fuses_layer else "_cross_entropy_stats"
+    )
     assert compiled.results[0].isnan()
     assert not any(gradient.any() for gradient in compiled.results[1:])
 
@@ -381,11 +393,11 @@ def test_fires_by_default_on_a_vocabulary(device, fuses_layer):
         return F.cross_entropy((F.linear(x, matrix) if fuses_layer else x).float(), target)
 
     operands = (x, matrix) if fuses_layer else (F.linear(x, matrix), matrix)
-    arm = compile_arm(loss, with_rules=True)
-    arm(*operands)
-    assert ("fastops::_score_linear" if fuses_layer else "fastops::_score") in kernels_run(
-        arm, *operands
-    )
+    variant = compile_variant(loss, with_rules=True)
+    variant(*operands)
+    assert (
+        "fastops::_linear_cross_entropy_stats" if fuses_layer else "fastops::_cross_entropy_stats"
+    ) in kernels_run(variant, *operands)
 
 
 def test_small_problems_are_left_alone(device):

@@ -10,9 +10,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.linalg import vector_norm
 
 import fastops
-from fastops._bench.arms import kernels_run
-from inductor_patterns import norm_savings
-from inductor_patterns.profit import Shape
+from fastops._tools.profiling import kernels_run
+from inductor_patterns.cost.model import Shape
+from inductor_patterns.rules.norm import p_norm
 
 from .graphs import check, compile_and_run, evaluate
 
@@ -25,7 +25,7 @@ def test_the_rewritten_graph(device):
     assert_expected_inline(
         check(lambda x: vector_norm(x, 3, 1, True), sample(device)).text,
         """\
-fastops._p_norm(float32, 3.0, 1, float32)
+fastops._p_norm(float32, 1, float32, 3.0)
 --
 fastops._p_norm_backward(float32, float32, float32, 3.0)""",
     )
@@ -152,7 +152,7 @@ def test_dynamic_shapes_compile_once(device):
         x = torch.randn(shape, device=device, requires_grad=True)
         torch.testing.assert_close(evaluate(compiled, x), evaluate(function, x))
     assert counter.frame_count == 1
-    assert kernels_run(compiled, x) == ["fastops::_bias_grad", "fastops::_p_norm"]
+    assert kernels_run(compiled, x) == ["fastops::_p_norm", "fastops::_sum"]
 
 
 def test_default_settings_on_the_cpu():
@@ -170,13 +170,14 @@ def test_default_settings_on_the_cpu():
 def test_rows_of_eight_need_wide_shuffles(capability, fired, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     shapes = (Shape(500000, n, 1, 1, torch.float32, "cpu", False) for n in (2, 8))
-    assert [norm_savings.forward(2, shape) > 0 for shape in shapes] == fired
+    assert [p_norm._gain(2, shape) > 0 for shape in shapes] == fired
 
 
+@pytest.mark.codegen
 def test_a_float16_norm_that_inductor_never_rounds_does_not_overflow(device):
     x = torch.full((4000, 4), 2000.0, dtype=torch.float16, device=device)
     compiled = compile_and_run(lambda x: (x / x.norm(dim=0), x.sum(0) / 4000), x)
-    assert sorted(compiled.kernels) == ["_bias_grad", "_p_norm"]
+    assert sorted(compiled.kernels) == ["_p_norm", "_sum"]
     torch.testing.assert_close(compiled.results, [torch.full_like(x, 4000**-0.5), x[0]])
 
 

@@ -9,10 +9,11 @@ from torch._functorch import config as autograd_config
 from torch.utils import checkpoint as checkpointing
 
 import fastops
-import inductor_patterns
-from inductor_patterns import reasons, saved
+from inductor_patterns.core import reasons, report, saved
 
 from .graphs import check_program, head_operands
+
+pytestmark = pytest.mark.codegen
 
 checkpoint = partial(checkpointing.checkpoint, use_reentrant=False)
 
@@ -22,9 +23,12 @@ def leaf(device, *shape, dtype=torch.float32):
 
 
 def gradients(result, *leaves, times=1):
-    upstream = torch.rand(result.shape).to(result)
+    grad_output = torch.rand(result.shape).to(result)
     return [
-        [g.clone() for g in torch.autograd.grad(result, leaves, upstream, retain_graph=times > 1)]
+        [
+            g.clone()
+            for g in torch.autograd.grad(result, leaves, grad_output, retain_graph=times > 1)
+        ]
         for _ in range(times)
     ]
 
@@ -76,7 +80,7 @@ def test_a_table_may_be_edited_after_its_lookup(firing, when, force):
 
     fastops.enable(force=force or firing == "cuda")
     with torch._inductor.config.patch({"cpp.threads": 2}):
-        assert "_segment_sum" in check_program(program)
+        assert "_segment_reduce" in check_program(program)
 
 
 def test_logits_that_stock_does_not_save_may_be_edited(firing):
@@ -114,7 +118,7 @@ def test_what_the_input_of_a_fused_head_is_made_from_may_be_edited(firing, when)
             state.zero_()
         return gradients(result, x, w), state
 
-    assert "_score_linear" in check_program(program, tolerance=1e-5)
+    assert "_linear_cross_entropy_stats" in check_program(program, tolerance=1e-5)
 
 
 def test_a_second_backward_after_a_similar_program(firing):
@@ -123,7 +127,7 @@ def test_a_second_backward_after_a_similar_program(firing):
         compile_(lambda: F.cross_entropy(F.linear(h, w), t, label_smoothing=0.1))().backward()
         return gradients(compile_(lambda: F.cross_entropy(F.linear(h, w), t))(), h, w, times=2)
 
-    assert "_score_linear" in check_program(program, tolerance=1e-5)
+    assert "_linear_cross_entropy_stats" in check_program(program, tolerance=1e-5)
 
 
 def test_a_second_backward_where_stock_saves_only_inputs(device):
@@ -133,11 +137,11 @@ def test_a_second_backward_where_stock_saves_only_inputs(device):
         return gradients(result, x, times=2)
 
     fastops.enable(force=True)
-    assert check_program(program, dynamic=True) == ["_group", "_segment_sum"]
+    assert check_program(program, dynamic=True) == ["_index_to_csr", "_segment_reduce"]
 
 
 @pytest.mark.parametrize("is_count_first", [True, False])
-def test_a_grouping_inside_and_outside_a_checkpoint(device, is_count_first):
+def test_a_sort_inside_and_outside_a_checkpoint(device, is_count_first):
     def mean(x, dst):
         def count():
             return x.new_ones(20).index_add(0, dst + 1, x.new_ones(len(dst)))
@@ -152,7 +156,7 @@ def test_a_grouping_inside_and_outside_a_checkpoint(device, is_count_first):
         return result, gradients(result, x)
 
     tolerance = 4 * torch.finfo(torch.bfloat16).eps
-    assert "_segment_sum" in check_program(program, tolerance)
+    assert "_segment_reduce" in check_program(program, tolerance)
 
 
 def _save_everything():
@@ -170,7 +174,7 @@ def test_a_checkpointed_head_under_a_memory_budget(firing, options):
         h, w, t = head_operands(firing)
         return gradients(compile_(loss)(h, w, t), h, w)
 
-    assert "_score_linear" in check_program(program)
+    assert "_linear_cross_entropy_stats" in check_program(program)
 
 
 def test_a_graph_that_fails_to_partition_compiles_as_stock(monkeypatch):
@@ -178,7 +182,7 @@ def test_a_graph_that_fails_to_partition_compiles_as_stock(monkeypatch):
         return gradients(compile_(lambda x: x.softmax(0))(x := leaf("cpu", 7, 9)), x)
 
     monkeypatch.setattr(saved, "_refresh_views", lambda graph: 1 / 0)
-    monkeypatch.setattr(inductor_patterns, "_warned", set())
+    monkeypatch.setattr(report, "_warned", set())
     fastops.enable(force=True)
     with pytest.warns(RuntimeWarning, match="failed to partition"):
         assert not check_program(program, options={"fx_graph_cache": False})

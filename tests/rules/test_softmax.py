@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import fastops
-from fastops._bench.arms import kernels_run
+from fastops._tools.profiling import kernels_run
 
 from ..conftest import needs_gpu
 from ..helpers import DTYPES, dtype_id
@@ -96,7 +96,7 @@ fastops._logsumexp(float32, 1, float32)
 aten.squeeze.dims(float32, [1])
 --
 aten.unsqueeze(float32, 1)
-fastops._logsumexp_backward(float32, float32, [1])""",
+fastops._logsumexp_gradient(float32, float32, [1])""",
     )
 
 
@@ -106,7 +106,8 @@ fastops._logsumexp_backward(float32, float32, [1])""",
 def test_forward_and_backward_in_every_dtype(device, name, dtype, dynamic):
     function = getattr(torch, name)
     compiled = check(lambda x: function(x, 1), logits(device, dtype), dynamic=dynamic)
-    assert compiled.kernels == [f"_{name}", f"_{name}_backward"]
+    backward = "_logsumexp_gradient" if name == "logsumexp" else f"_{name}_backward"
+    assert compiled.kernels == [f"_{name}", backward]
 
 
 def _by_hand(x, max_dim=1, sum_dim=1, alpha=1):

@@ -31,7 +31,7 @@ def test_a_cap(firing, dynamic):
 
     for _ in ("cold", "warm"):
         torch.compiler.reset()
-        assert "_score_linear" in check_program(program, dynamic=dynamic)
+        assert "_linear_cross_entropy_stats" in check_program(program, dynamic=dynamic)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["float32", "float16"])
@@ -47,7 +47,7 @@ def test_a_slope_and_a_cap_of_any_sign(device, dtype):
 
     fastops.enable(force=True)
     tolerance = 1e-4 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
-    assert "_score_linear" in check_program(program, tolerance, dynamic=True)
+    assert "_linear_cross_entropy_stats" in check_program(program, tolerance, dynamic=True)
 
 
 def test_label_smoothing_that_is_also_a_factor(firing):
@@ -57,7 +57,7 @@ def test_label_smoothing_that_is_also_a_factor(firing):
     def program(compile_):
         return _steps(compile_(loss), head_operands(firing), (0.1, 0.5, 0.9), 3)
 
-    assert "_score_linear" in check_program(program, dynamic=True)
+    assert "_linear_cross_entropy_stats" in check_program(program, dynamic=True)
 
 
 def test_the_numbers_of_explicit_ops(device):
@@ -68,7 +68,7 @@ def test_the_numbers_of_explicit_ops(device):
     def program(compile_):
         return _steps(compile_(loss), head_operands(device), (2.0, 3.0, 4.0), 3)
 
-    assert "_score_linear" in check_program(program, dynamic=True)
+    assert "_linear_cross_entropy_stats" in check_program(program, dynamic=True)
 
 
 @pytest.mark.parametrize("spell", [np.int64, torch.tensor], ids=["numpy", "tensor"])
@@ -79,7 +79,7 @@ def test_an_ignored_class_in_a_tensor(firing, spell):
     def program(compile_):
         return _steps(compile_(loss), head_operands(firing), map(spell, (3, 1, -100)), 1)
 
-    assert "_score_linear" in check_program(program)
+    assert "_linear_cross_entropy_stats" in check_program(program)
 
 
 def test_an_ignored_class_that_is_a_size(device):
@@ -96,4 +96,4 @@ def test_an_ignored_class_that_is_a_size(device):
         return results
 
     fastops.enable(force=True)
-    assert "_score" in check_program(program, fullgraph=True)
+    assert "_cross_entropy_stats" in check_program(program, fullgraph=True)

@@ -1,0 +1,145 @@
+// The backward of cross entropy: a pointwise pass that writes the gradient of the logits from the
+// statistics of their rows. fastops/_ops/loss/stats.py has the formula.
+#pragma once
+
+#include "ops/cross_entropy_stats.h"
+
+namespace fastops {
+
+template <class S, bool kCaps>
+class LossGradient {
+  using T = OpMath<S>;
+  using V = Vec<T>;
+  using Reducer = SumExpOfLogits<T, kCaps>;
+  using Label = typename LossRows<T>::Label;
+
+ public:
+  // `operands.out` may be `operands.x`.
+  LossGradient(const LossRows<T>& rows, const LossOptions& options, const Layout& layout,
+               const Operands& operands)
+      : rows_(rows),
+        reducer_(options),
+        scale_(options.scale),
+        layout_(layout),
+        x_(data<S>(operands.x)),
+        out_(mutable_data<S>(operands.out)) {
+    const int64_t run = layout.has_contiguous_rows() ? layout.n : layout.inner;
+    non_temporal_ = x_ != out_ && exceeds_cache(operands.out) &&
+                    run * int64_t{sizeof(S)} >= kMinNonTemporalBytes;
+  }
+
+  // `grad_output` has a value for each row, which `divisor` divides. A task is a chunk of the
+  // classes for a tile of rows.
+  void run(const Tensor& grad_output, double divisor) const {
+    const bool is_contiguous = layout_.has_contiguous_rows();
+    const int64_t chunk = std::min(layout_.n, is_contiguous ? kGrainSize : 64);
+    const int64_t chunks = ceil_div(layout_.n, chunk);
+    const int64_t widest = is_contiguous ? ceil_div(kGrainSize, chunk) : kMaxTileRows;
+    const int64_t tile_rows = std::min({widest, kMaxTileRows, layout_.inner});
+    const int64_t tiles = ceil_div(layout_.inner, tile_rows);
+    const T* grads = data<T>(grad_output);
+    const int64_t grad_stride = grad_output.stride(0);
+    const int64_t grain = ceil_div(kGrainSize, tile_rows * chunk);
+    parallel_for(0, layout_.outer * tiles * chunks, grain, [&](int64_t first, int64_t last) {
+      for (int64_t task = first; task < last; ++task) {
+        const int64_t outer = task / chunks / tiles, inner = task / chunks % tiles * tile_rows;
+        const int64_t begin = task % chunks * chunk, end = std::min(begin + chunk, layout_.n);
+        const int64_t row = outer * layout_.inner + inner;
+        Coefficients c;
+        set(c, row, std::min(tile_rows, layout_.inner - inner), grads + row * grad_stride,
+            grad_stride, scale_ / divisor);
+        const S* x = x_ + layout_.x.offset(outer, inner);
+        S* out = out_ + layout_.out.offset(outer, inner);
+        is_contiguous ? write_contiguous(c, x, out, begin, end)
+                      : write_strided(c, x, out, begin, end);
+      }
+      store_fence();
+    });
+  }
+
+ private:
+  // Of the three terms of the gradient, for a tile of rows.
+  struct Coefficients {
+    int64_t rows;
+    const T* max;
+    Label labels[kMaxTileRows + kWidth<T>];  // with room to load a whole vector at any row
+    T of_prob[kMaxTileRows], at_target[kMaxTileRows], at_every_class[kMaxTileRows];
+  };
+
+  void set(Coefficients& c, int64_t first, int64_t rows, const T* grads, int64_t grad_stride,
+           double scale) const {
+    c.rows = rows;
+    c.max = rows_.max + first;
+    rows_.read_labels(first, rows, c.labels);
+    const T *prob_scale = rows_.prob_scale + first, *weights = rows_.target_weight + first;
+    const double kept = 1.0 - rows_.smoothing, spread = rows_.smoothing / layout_.n;
+    for (int64_t i = 0; i < rows; ++i) {
+      const double grad = scale * grads[i * grad_stride];
+      c.of_prob[i] = grad * prob_scale[i];
+      c.at_target[i] = kept * grad * weights[i];
+      c.at_every_class[i] = grad * spread;
+    }
+  }
+
+  static FASTOPS_INLINE V gradient(const Reducer& reducer, V x, V max, V of_prob, V subtracted) {
+    const V key = reducer.key(x);
+    const V result = probability<sizeof(S) == 2>(key - max, reducer.scale) * of_prob - subtracted;
+    return kCaps ? result * (1 - key * key) : result;
+  }
+
+  void write_contiguous(const Coefficients& c, const S* x, S* out, int64_t begin,
+                        int64_t end) const {
+    const Reducer reducer = reducer_;
+    const bool smooths = rows_.smoothing > 0, non_temporal = non_temporal_;
+    const T* weight = smooths ? rows_.class_weight : nullptr;
+    for (int64_t row = 0; row < c.rows; ++row, x += layout_.x.inner, out += layout_.out.inner) {
+      const Label label = c.labels[row];
+      if (label < 0) {
+        std::fill(out + begin, out + end, S(0));
+        continue;
+      }
+      const V max = splat(c.max[row]), of_prob = splat(c.of_prob[row]);
+      const V at_target = splat(c.at_target[row]);
+      const V at_every_class = splat(smooths ? c.at_every_class[row] : 0);
+      fill(out, begin, end, non_temporal, [&](int64_t i, auto span) FASTOPS_LAMBDA {
+        __builtin_prefetch(x + i + 2048 / sizeof(S));
+        const V spread = weight ? at_every_class * load(weight + i, span) : at_every_class;
+        const V subtracted = iota<V>() == Label(label - i) ? spread + at_target : spread;
+        return gradient(reducer, load(x + i, span), max, of_prob, subtracted);
+      });
+    }
+  }
+
+  void write_strided(const Coefficients& c, const S* first, S* out, int64_t begin,
+                     int64_t end) const {
+    const Reducer reducer = reducer_;
+    const bool smooths = rows_.smoothing > 0, non_temporal = non_temporal_;
+    const T* max = c.max;
+    const int64_t stride = layout_.x.axis;
+    for (int64_t k = begin; k < end; ++k) {
+      const S* x = first + k * stride;
+      const T weight = rows_.class_weight ? rows_.class_weight[k] : 1;
+      fill(out + k * layout_.out.axis, 0, c.rows, non_temporal,
+           [&](int64_t i, auto span) FASTOPS_LAMBDA {
+             __builtin_prefetch(x + i + stride);
+             const auto labels = rows_.load_labels(c.labels + i);
+             const V spread = smooths ? load(c.at_every_class + i, span) * weight : V{};
+             const V subtracted =
+                 labels == Label(k) ? spread + load(c.at_target + i, span) : spread;
+             const V result = gradient(reducer, load(x + i, span), load(max + i, span),
+                                       load(c.of_prob + i, span), subtracted);
+             return labels >= 0 ? result : V{};
+           });
+    }
+  }
+
+  LossRows<T> rows_;
+  Reducer reducer_;
+  T scale_;
+  Layout layout_;
+  const S* x_;
+  S* out_;
+  bool non_temporal_;
+};
+
+}  // namespace fastops

@@ -1,0 +1,203 @@
+// The reducers for p-norms, which sum |x|^p. Beyond the interface of reducer.h, each has:
+//
+//   scaled_norm(max, sum, scale)   the norm times `scale`, which may fit where the norm does not
+//   gradient(x, norm, grad)        `grad` times the derivative of the norm by x, and 0 at a kink
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+
+#include "reduce/reducer.h"
+
+namespace fastops {
+
+struct NormOptions {
+  double p;
+  int64_t n = 0;  // the length of the axis
+  std::atomic<bool>* out_of_range = nullptr;
+};
+
+// For p = 1, 2 or 3, in one pass and unscaled. If that leaves the range, `ScaledNorm` must follow.
+template <class T, int P>
+class UnscaledNorm : public Sum<T> {
+ public:
+  using V = Vec<T>;
+  static constexpr bool kMayLeaveRange = true;
+  static constexpr T kMinSummand =
+      std::numeric_limits<T>::min() / std::numeric_limits<T>::epsilon();
+
+  UnscaledNorm(const NormOptions& options)
+      : min_sum_(options.n * kMinSummand),
+        min_element_(std::pow(kMinSummand, T(1) / P)),
+        out_of_range_(options.out_of_range) {}
+
+  FASTOPS_INLINE V summand(V x, V, V) const {
+    return P == 1 ? abs(x) : P == 2 ? x * x : x * x * abs(x);
+  }
+
+  // A sum that has overflowed needs no second look, and is reported at once.
+  FASTOPS_INLINE bool may_have_underflowed(V sum) const {
+    if (!any((abs(sum) < min_sum_) | (abs(sum) == kInfinity<T>))) [[likely]] {
+      return false;
+    }
+    if (any(abs(sum) == kInfinity<T>)) {
+      report_out_of_range();
+    }
+    return true;
+  }
+  FASTOPS_INLINE auto underflows(V x, V) const { return (abs(x) < min_element_) & (x != 0); }
+  void report_out_of_range() const { out_of_range_->store(true, std::memory_order_relaxed); }
+
+  FASTOPS_INLINE V scaled_norm(V, V sum, V) const {
+    return P == 1 ? sum : P == 2 ? sqrt(sum) : cbrt(sum);
+  }
+
+  FASTOPS_INLINE V gradient(V x, V norm, V grad) const {
+    if constexpr (P == 1) {
+      return abs(x) > 0 ? flip_sign(grad, x) : V{};
+    } else {
+      const V ratio = x / (norm == 0 ? splat(T(1)) : norm);
+      return grad * (P == 2 ? ratio : ratio * abs(ratio));
+    }
+  }
+
+  FASTOPS_INLINE V finalize(V max, V sum) const { return scaled_norm(max, sum, V{} + 1); }
+
+ private:
+  T min_sum_, min_element_;
+  std::atomic<bool>* out_of_range_;
+};
+
+// For p = inf or -inf. The sum carries any NaN, and may count the ties.
+template <class T, bool kCountsTies>
+class InfinityNorm : public Sum<T> {
+ public:
+  using V = Vec<T>;
+  static constexpr bool kHasMax = true;
+  static constexpr T kInitialMax = -kInfinity<T>;
+
+  InfinityNorm(const NormOptions& options) : sign_(options.p < 0 ? -0.0 : 0.0) {}
+
+  FASTOPS_INLINE V key(V x) const { return V(bits(abs(x)) | bits(splat(sign_))); }
+  FASTOPS_INLINE V summand(V x, V, V max) const {
+    if constexpr (kCountsTies) {
+      return key(x) == max ? splat(T(1)) : x == x ? V{} : x;
+    } else {
+      return key(x);
+    }
+  }
+  double rescale(T, T) const { return !kCountsTies; }
+
+  FASTOPS_INLINE V scaled_norm(V max, V sum, V scale) const {
+    return sum == sum ? abs(max) * scale : sum;
+  }
+  FASTOPS_INLINE V gradient(V x, V norm, V grad) const {
+    return ((abs(x) == norm) & (x != 0)) ? flip_sign(grad, x) : V{};
+  }
+  FASTOPS_INLINE V finalize(V max, V sum) const { return scaled_norm(max, sum, V{} + 1); }
+
+ private:
+  T sign_;
+};
+
+// For any finite p and any data: the sum of (|x| / max)^p. Its steps are out of line and branch on
+// the kind of p, which keeps the time to build within bounds.
+template <class T>
+class ScaledNorm : public Sum<T> {
+ public:
+  using V = Vec<T>;
+  static constexpr bool kHasMax = true;
+  static constexpr bool kIsRare = true;
+  static constexpr T kInitialMax = -kInfinity<T>;
+
+  ScaledNorm(const NormOptions& options)
+      : integer_p_(options.p >= 0 && options.p <= kMaxIntegerP && options.p == std::floor(options.p)
+                       ? options.p
+                       : -1),
+        kept_bits_(std::bit_cast<Integer>(kInfinity<T>) |
+                   (integer_p_ < 0 ? (Integer{1} << kFractionBits<T>)-1 : 0)),
+        sign_bit_(std::bit_cast<Integer>(options.p < 0 ? T(-0.0) : T(0))),
+        p_(options.p),
+        inverse_p_(1 / options.p),
+        p_minus_1_(options.p - 1) {}
+
+  // Under a negative p the smallest element counts most. Under an integer p the max is rounded down
+  // to a power of two, so that dividing by it is exact.
+  FASTOPS_INLINE V key(V x) const { return V((bits(x) & kept_bits_) | sign_bit_); }
+
+  FASTOPS_NOINLINE V summand(V x, V, V max) const {
+    const V one = splat(T(1));
+    if (integer_p_ > 0) {
+      return integer_power(abs(x) * reciprocal(max), integer_p_);
+    }
+    if (integer_p_ == 0) {
+      return x == 0 ? V{} : one;
+    }
+    return key(x) == max ? one : scaled_power(one, abs(x), abs(max), p_);
+  }
+
+  FASTOPS_NOINLINE double rescale(T max, T new_max) const {
+    if (integer_p_ >= 0) {
+      return integer_p_
+                 ? integer_power(double{divisor(splat(max))[0]} * reciprocal(splat(new_max))[0],
+                                 integer_p_)
+                 : 1;
+    }
+    const double logarithm = std::log(std::abs(double{max})) - std::log(std::abs(double{new_max}));
+    return max == kInitialMax ? 0 : std::exp(logarithm * (double{p_.high} + p_.low));
+  }
+
+  FASTOPS_NOINLINE V scaled_norm(V max, V sum, V scale) const {
+    if (integer_p_ >= 0) {
+      return integer_p_ ? divisor(max) * scale * integer_root(sum) : sum * scale;
+    }
+    const V extreme = sum == sum ? abs(max) * scale : sum;
+    const V scaled = scaled_power(extreme, sum, splat(T(1)), inverse_p_);
+    return ((extreme > 0) & (extreme < kInfinity<T>)) ? scaled : extreme;
+  }
+
+  FASTOPS_NOINLINE V gradient(V x, V norm, V grad) const {
+    if (integer_p_ >= 2) {
+      const V ratio = x / (norm == 0 ? splat(T(1)) : norm);
+      return grad * (integer_p_ == 2 ? ratio : ratio * integer_power(abs(ratio), integer_p_ - 2));
+    }
+    if (integer_p_ >= 0) {
+      return abs(x) > 0 ? flip_sign(grad, x) * T(integer_p_) : V{};
+    }
+    const V at_zero = norm == norm ? V{} : norm;
+    return x == 0 ? at_zero : scaled_power(flip_sign(grad, x), abs(x), norm, p_minus_1_);
+  }
+
+  FASTOPS_INLINE V finalize(V max, V sum) const { return scaled_norm(max, sum, V{} + 1); }
+
+  // The max under an integer p, kept where it and its reciprocal are normal.
+  static FASTOPS_INLINE V divisor(V max) {
+    constexpr T kLowest = std::numeric_limits<T>::min();
+    return min(fastops::max(max, splat(kLowest)), splat(1 / kLowest));
+  }
+  static FASTOPS_INLINE V reciprocal(V max) {
+    return V(2 * bits(splat(T(1))) - bits(divisor(max)));
+  }
+
+ private:
+  using Integer = typename FloatTraits<T>::Integer;
+  static constexpr int kMaxIntegerP = 8;
+
+  V integer_root(V sum) const {
+    if (integer_p_ <= 2) {
+      return integer_p_ == 1 ? sum : sqrt(sum);
+    }
+    const V guess = quick_exp(log(sum), inverse_p_.rounded);
+    // One step of Newton's method.
+    const V below = integer_power(guess, integer_p_ - 1);
+    const V root = guess - (below * guess - sum) / (T(integer_p_) * below);
+    return ((sum > 0) & (sum < kInfinity<T>)) ? root : sum;
+  }
+
+  int integer_p_;  // p, or -1 unless that is a small integer
+  Integer kept_bits_, sign_bit_;
+  Exponent<T> p_, inverse_p_, p_minus_1_;
+};
+
+}  // namespace fastops

@@ -1,0 +1,108 @@
+"""Every private name of torch or Triton that this package uses.
+
+Those that the operators need have a slower stand-in, so the operators outlive a move. The rest are
+looked up when the compiler or a tool first asks for them.
+"""
+
+import functools
+import pkgutil
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import DispatchKey, DispatchKeySet
+from torch.autograd import forward_ad
+
+# By our name for each.
+DEFERRED = {
+    "autograd_config": "torch._functorch.config",
+    "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
+    "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",
+    "dynamo_cache_entries": "torch._dynamo.eval_frame:_debug_get_cache_entry_list",
+    "dynamo_config": "torch._dynamo.config",
+    "dynamo_input_codes": "torch._dynamo.convert_frame:input_codes",
+    "dynamo_pgo": "torch._dynamo.pgo",
+    "FakeTensor": "torch._subclasses:FakeTensor",
+    "fresh_cache": "torch._inductor.utils:fresh_cache",
+    "get_donated_idxs": "torch._inductor.utils:get_donated_idxs",
+    "get_plain_tensors": "torch._subclasses.fake_tensor:get_plain_tensors",
+    "inductor_config": "torch._inductor.config",
+    "InductorBackend": "torch:_TorchCompileInductorWrapper",
+    "is_fake": "torch._subclasses.fake_tensor:is_fake",
+    "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "pytree": "torch.utils._pytree",
+    "RuntimeSchemaInfo": "torch.distributed.tensor._op_schema:RuntimeSchemaInfo",
+    "set_version_counters": "torch:_C._autograd._unsafe_set_version_counter",
+    "sharding_propagator": "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator",
+    "stable_topological_sort": "torch._inductor.pattern_matcher:stable_topological_sort",
+    "virtualized": "torch._inductor.virtualized:V",
+}
+# The function that Inductor calls once the user's options are in force, and its module.
+COMPILE_MODULE, COMPILE_FUNCTION = "torch._inductor.compile_fx", "_compile_fx_main"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in DEFERRED:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(DEFERRED[name])
+
+
+def _private(name: str, stand_in: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(f"torch:_C.{name}")
+    except AttributeError:
+        warnings.warn(f"fastops: torch._C.{name} has moved, so ops may be slower", stacklevel=2)
+        return stand_in
+
+
+record_function = _private("_profiler._RecordFunctionFast", torch.profiler.record_function)
+any_requires_grad = _private(
+    "_any_requires_grad", lambda *args: any(getattr(arg, "requires_grad", False) for arg in args)
+)
+current_cuda_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_raw_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
+)
+is_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+# Where these are missing, a mode or a transform may be active, and torch's own ops are safe.
+dispatch_modes = _private("_len_torch_dispatch_stack", lambda: 1)
+_has_functorch_transforms = _private("_are_functorch_transforms_active", lambda: True)
+_AFTER_AUTOGRAD = _private("_after_autograd_keyset", None)
+_below_autograd = _private("_AutoDispatchBelowAutograd", None)
+
+
+def needs_torch_ops() -> bool:
+    """Under forward-mode AD and `torch.func`, which cannot differentiate our kernels."""
+    has_tangents = getattr(forward_ad, "_current_level", 0) >= 0
+    can_redispatch = _AFTER_AUTOGRAD is not None and _below_autograd is not None
+    return has_tangents or _has_functorch_transforms() or not can_redispatch
+
+
+def without_wrapper(op: Any) -> Any:
+    return getattr(op, "_op", op)
+
+
+@functools.cache
+def is_backend_next(raw_keyset: int) -> bool:
+    """Whether nothing but the CPU or CUDA kernel is left to dispatch to after autograd."""
+    remaining = DispatchKeySet.from_raw_repr(raw_keyset) & _AFTER_AUTOGRAD
+    return remaining.highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA)
+
+
+def redispatch_below_autograd(op: Any, keyset: DispatchKeySet, *args: Any) -> Any:
+    with _below_autograd():
+        return op.redispatch(keyset & _AFTER_AUTOGRAD, *args)
+
+
+def bind_triton_kernel(kernel: Any, grid: tuple[int, int, int]) -> Callable[..., None] | None:
+    """A compiled `kernel[grid]`, without the profiling hooks that are a third of its cost.
+
+    None leaves each launch to the JIT, as it must under the interpreter, which compiles nothing.
+    """
+    try:
+        run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
+    except AttributeError:
+        return None
+    return lambda stream, *args: run(*grid, stream, function, metadata, None, None, None, *args)

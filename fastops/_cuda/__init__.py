@@ -1,1 +1,0 @@
-"""Triton kernels. Importing a module of this package imports Triton, so it happens on first use."""

@@ -1,0 +1,1 @@
+"""What the families share: registration, argument checks, layouts and DTensor support."""

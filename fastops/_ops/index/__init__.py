@@ -1,0 +1,1 @@
+"""The operators that gather or add by index."""

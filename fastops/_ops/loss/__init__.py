@@ -1,0 +1,1 @@
+"""Cross entropy, on logits or fused with the linear layer that makes them."""

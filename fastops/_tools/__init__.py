@@ -1,0 +1,1 @@
+"""Tools for users: `explain`, `compare`, and the commands of `python -m fastops`."""

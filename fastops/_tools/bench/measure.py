@@ -1,0 +1,156 @@
+"""Builds the variants of one case, checks their results, and times them."""
+
+import functools
+import gc
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from .. import timing
+from ..profiling import compile_variant, kernels_run
+from .case import Case
+
+Variant = Callable[..., Any]  # gives a tensor, or a tuple of gradients
+
+# By element size, relative to the norm of the right answer. Twice stock's error passes too.
+_TOLERANCES = {2: 4e-3, 4: 1e-6, 8: 1e-14}
+
+
+class Result(TypedDict):
+    name: str
+    group: str
+    clock: str
+    us: dict[str, float]
+    kernels: list[str]  # that the rules put into the compiled graph
+    peak_bytes: dict[str, int]  # on a GPU, of each variant that is not bound by memory
+
+
+def _with_backward(forward: Variant) -> Variant:
+    def variant(*inputs: Tensor) -> tuple[Tensor, ...]:
+        trained = [tensor for tensor in inputs if tensor.requires_grad]
+        result = forward(*inputs[:-1])
+        result = result[0] if isinstance(result, tuple) else result  # the rest is only returned
+        return torch.autograd.grad(result, trained, inputs[-1])
+
+    return variant
+
+
+def _onnx_variant(operator: str, attributes: dict[str, int], x: Tensor) -> Variant:
+    import onnxruntime
+    from onnx import TensorProto, helper
+
+    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, x.shape)] for name in "xy"]
+    graph = helper.make_graph([helper.make_node(operator, ["x"], ["y"], **attributes)], "op", *ends)
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its idle threads would otherwise spin through the turns of the other variants.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
+def build_variants(case: Case, inputs: Sequence[Tensor]) -> dict[str, Variant]:
+    variants = {
+        "eager": case.stock,
+        "compile": compile_variant(case.stock, with_rules=False),
+        "compile+fastops": compile_variant(case.stock, with_rules=True),
+    }
+    if case.explicit:
+        variants["explicit"] = case.explicit
+    variants |= case.rivals
+    has_onnx = all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
+    if case.onnx and inputs[0].is_cpu and has_onnx:
+        variants["onnxruntime"] = _onnx_variant(*case.onnx, inputs[0])
+    return {
+        name: _with_backward(variant) if case.trains else variant
+        for name, variant in variants.items()
+    }
+
+
+def _check(case: Case, variants: dict[str, Variant], inputs: Sequence[Tensor]) -> None:
+    def seeded(name: str, *args: Tensor) -> Tensor:
+        torch.manual_seed(0)
+        result = variants[name](*args)
+        return torch.cat([t.flatten() for t in result]) if case.trains else result
+
+    if case.is_random:
+        expected = seeded("compile", *inputs).double()
+    else:
+        expected = seeded("eager", *(t.double() if t.is_floating_point() else t for t in inputs))
+    errors = {
+        name: ((seeded(name, *inputs) - expected).norm() / expected.norm()).item()
+        for name in variants.keys() - ({"eager"} if case.is_random else set())
+    }
+    stock_error = max(errors.pop("eager", 0), errors.pop("compile"))
+    for name, error in errors.items():
+        allowed = max(_TOLERANCES[inputs[0].element_size()], 2 * stock_error)
+        # A rival may trade accuracy for memory, but must compute the same thing.
+        if not error <= allowed * (20 if name in case.rivals else 1):
+            raise AssertionError(f"{case.name}: {name} is wrong, by a relative {error:.1e}")
+
+
+def _copies(case: Case, device: str, count: int) -> dict[str, timing.Calls]:
+    """Two plain copies into mapped memory. Which of them is quicker varies with the size."""
+    buffers = [
+        torch.randn(2, math.ceil(case.floor_bytes / 512) * 64, device=device) for _ in range(count)
+    ]
+    return {
+        "copy": [functools.partial(b[1].copy_, b[0]) for b in buffers],
+        "negate": [functools.partial(torch.neg, b[0], out=b[1]) for b in buffers],
+    }
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    gc.collect()  # or an earlier case's tensors may count
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated()
+
+
+def measure(case: Case, device: str) -> Result:
+    torch.compiler.reset()
+    on_device = device == "cuda" and not case.wall_time
+    count = 1
+    if on_device:
+        cache = torch.cuda.get_device_properties().L2_cache_size
+        count = min(math.ceil(4 * cache / case.floor_bytes), 64)
+    sets = [case.inputs() for _ in range(count)]
+    variants = build_variants(case, sets[0])
+    _check(case, variants, sets[0])
+
+    kernels = {name: kernels_run(variant, *sets[0]) for name, variant in variants.items()}
+    if kernels["eager"] or kernels["compile"] or not kernels.get("explicit", True):
+        raise AssertionError(f"{case.name}: the variants ran the wrong kernels: {kernels}")
+
+    calls: dict[str, timing.Calls] = {
+        name: [functools.partial(variant, *inputs) for inputs in sets]
+        for name, variant in variants.items()
+    }
+    peaks = {}
+    if case.floor_bytes:
+        calls |= _copies(case, device, count)
+        waits = device == "cuda" and case.group != "call"
+        us = timing.device_times(calls) if on_device else timing.wall_times(calls, waits)
+        us["floor"] = min(us.pop("copy"), us.pop("negate"))
+    elif device == "cuda":
+        peaks = {
+            name: peak_bytes(calls[name][0]) - torch.cuda.memory_allocated() for name in variants
+        }
+        us = timing.queued_times({name: calls[name][0] for name in variants}, 4)
+    else:
+        us = timing.wall_times(calls)
+    return Result(
+        name=case.name,
+        group=case.group,
+        clock="device" if on_device else "wall",
+        us={name: round(time, 2) for name, time in us.items()},
+        kernels=kernels["compile+fastops"],
+        peak_bytes=peaks,
+    )

@@ -1,0 +1,82 @@
+"""Formats the benchmark's results as a table, and describes the machine."""
+
+import statistics
+from collections.abc import Sequence
+
+import torch
+
+from ... import __version__, _cpu
+from ..info import device_name
+from .measure import Result
+
+_OURS = ("explicit", "compile+fastops", "floor")
+
+
+def machine(device: str) -> dict[str, str | int]:
+    return {
+        "fastops": __version__,
+        "torch": str(torch.__version__),
+        "device": device,
+        "name": device_name(device),
+        "isa": _cpu.ISA,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def _ratios(us: dict[str, float]) -> dict[str, float]:
+    ratios = {"compile gain": us["compile"] / us["compile+fastops"]}
+    if "explicit" in us:
+        ratios["op gain"] = min(us["eager"], us["compile"]) / us["explicit"]
+    if "explicit" in us and "floor" in us:
+        ratios["op / floor"] = us["explicit"] / us["floor"]
+    return ratios
+
+
+def table(results: Sequence[Result]) -> str:
+    """Markdown, with the geometric mean of each group's ratios."""
+    variants = list(dict.fromkeys(variant for result in results for variant in result["us"]))
+    variants.sort(key=lambda variant: _OURS.index(variant) if variant in _OURS else -1)
+    ratios = ["op gain", "op / floor", "compile gain"]
+
+    def cells(values: dict[str, float], keys: Sequence[str], digits: int) -> list[str]:
+        return [f"{values[key]:.{digits}f}" if key in values else "" for key in keys]
+
+    rows = [["case (times in us)", *variants, *ratios, "rule fired"]]
+    for group in dict.fromkeys(result["group"] for result in results):
+        members = [result for result in results if result["group"] == group]
+        found = [_ratios(result["us"]) for result in members]
+        for result, its_ratios in zip(members, found, strict=True):
+            fired = "yes" if result["kernels"] else "no"
+            times = cells(result["us"], variants, 1)
+            rows.append([result["name"], *times, *cells(its_ratios, ratios, 2), fired])
+        if len(members) > 1:
+            shared = [key for key in ratios if all(key in r for r in found)]
+            means = {key: statistics.geometric_mean(r[key] for r in found) for key in shared}
+            rows.append(
+                [
+                    f"**{group}, geometric mean**",
+                    *[""] * len(variants),
+                    *cells(means, ratios, 2),
+                    "",
+                ]
+            )
+
+    if any(result["peak_bytes"] for result in results):
+        peaks = {
+            r["name"]: [
+                str(r["peak_bytes"][variant] >> 20)
+                for variant in variants
+                if variant in r["peak_bytes"]
+            ]
+            for r in results
+        }
+        rows[0].append("peak MiB of each variant")
+        for row in rows[1:]:
+            row.append(", ".join(peaks.get(row[0], [])))
+
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
+    return "\n".join(
+        "| " + " | ".join([name.ljust(first), *map(str.rjust, rest, widths)]) + " |"
+        for name, *rest in rows
+    )

@@ -1,0 +1,93 @@
+"""Times the variants of a program, as medians in microseconds.
+
+They take turns, so that a drifting machine treats them alike.
+"""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Calls = Sequence[Callable[[], Any]]  # one variant, on each of several sets of inputs
+
+_ROUNDS = 9
+_SECONDS_PER_TURN = 0.02
+
+
+def _take_turns(turns: Mapping[str, Callable[[], list[float]]]) -> dict[str, float]:
+    samples: dict[str, list[float]] = {name: [] for name in turns}
+    for _ in range(_ROUNDS):
+        for name, turn in turns.items():
+            samples[name] += turn()
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def wall_times(
+    variants: Mapping[str, Calls], wait: bool = False, calls_per_turn: int | None = None
+) -> dict[str, float]:
+    """Each call by the host's clock, with its allocations. `wait` includes the GPU's work."""
+
+    def timed(call: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        call()
+        if wait:
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e6
+
+    def turn(call: Callable[[], Any]) -> Callable[[], list[float]]:
+        if calls_per_turn:
+            return lambda: [timed(call) for _ in range(calls_per_turn)]
+        # Calls this long neither find a cache warm nor need many samples.
+        if min(timed(call), timed(call)) > 3 * _SECONDS_PER_TURN * 1e6:
+            return lambda: [timed(call)]
+        # The allocator needs some calls to settle on memory that is already mapped.
+        settled = min(timed(call) for _ in range(10))
+        count = min(max(3, math.ceil(_SECONDS_PER_TURN * 1e6 / settled)), 1000)
+        # The first calls of a turn find the caches full of the last variant's data.
+        return lambda: [timed(call) for _ in range(count + 2)][2:]
+
+    return _take_turns({name: turn(calls[0]) for name, calls in variants.items()})
+
+
+def queued_times(variants: Mapping[str, Callable[[], Any]], calls: int) -> dict[str, float]:
+    """Several calls on a GPU for one wait. As in training, the host may run ahead."""
+
+    def repeated(call: Callable[[], Any]) -> Calls:
+        def turn() -> None:
+            for _ in range(calls):
+                call()
+
+        return [turn]
+
+    times = wall_times({name: repeated(call) for name, call in variants.items()}, wait=True)
+    return {name: time / calls for name, time in times.items()}
+
+
+def device_times(variants: Mapping[str, Calls]) -> dict[str, float]:
+    """Each variant as one CUDA graph over all its inputs, so that no launch cost is counted."""
+
+    def turn(calls: Calls) -> Callable[[], list[float]]:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            calls[0]()
+        with torch.cuda.graph(graph, stream=stream):
+            # Holding the results gives each call an output of its own.
+            results = [call() for call in calls]
+        del results
+
+        def replay() -> list[float]:
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+            for event in events:
+                graph.replay()
+                event.record()
+            torch.cuda.synchronize()
+            return [a.elapsed_time(b) * 1e3 / len(calls) for a, b in itertools.pairwise(events)]
+
+        return replay
+
+    return _take_turns({name: turn(calls) for name, calls in variants.items()})

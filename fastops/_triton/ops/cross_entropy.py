@@ -1,0 +1,219 @@
+"""Cross entropy as an op of the dense driver. fastops/_ops/loss/stats.py has its formulas.
+
+Its tiles are `(key, position)`, where a key is a logit, or its tanh under a cap. The forward
+reduces them and writes the statistics. The backward only reads those, and applies the gradient. One
+launch can do both.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..checks import as_row
+from ..launcher import Constants
+from ..math import divide, exp, tanh
+from ..reduce.kernel import load_tile, reduce_streamed
+from ..reducer import LOGSUMEXP, SUM, SUM_EXP, Reducer
+from .cross_entropy_gradient import coefficients, logit_gradient
+
+_PAD = tl.constexpr(float("-inf"))
+
+
+@dataclass(frozen=True, repr=False)
+class _Flags(Constants):
+    PRECISE: bool  # the logits have more than 16 bits
+    CAPS: bool
+    SMOOTHS: bool
+    GAPS: Reducer | None = None  # sums what label smoothing adds
+
+
+class _Params(NamedTuple):
+    scale: tl.tensor  # of a key
+    tanh_scale: tl.tensor
+    is_used: tl.tensor  # the row has a target, and that is in range
+    is_in_range: tl.tensor
+    more: tuple  # for the next step
+
+
+@triton.jit
+def _with(params, more):
+    return _Params(params.scale, params.tanh_scale, params.is_used, params.is_in_range, more)
+
+
+@triton.jit
+def _load_keys(
+    view, position, mask, params, OP: tl.constexpr, K: tl.constexpr, EVICT: tl.constexpr
+):
+    # Strided rows that are loaded together are masked together.
+    reads = mask & params.is_used if K.CONTIGUOUS else mask
+    keys = tl.load(view.x + position * view.x_step, reads, _PAD, eviction_policy=EVICT).to(K.MATH)
+    if not K.CONTIGUOUS:
+        keys = tl.where(params.is_used, keys, _PAD)
+    if OP.constants.CAPS:
+        capped = tanh(keys * params.tanh_scale, OP.constants.PRECISE)
+        keys = tl.where(mask & params.is_used, capped, _PAD)
+    return keys, tl.broadcast_to(position, keys.shape)
+
+
+@triton.jit
+def _class_weights(classes, position, mask):
+    """A tuple cannot hold None, so the weights come in one of their own, which may be empty."""
+    weight, head, n = classes
+    label = head + position
+    mask &= (label >= 0) & (label < n)
+    return tl.load(weight[0] + label, mask, 0) if len(weight) > 0 else 1.0
+
+
+@triton.jit
+def _optional(pointer):
+    if pointer is None:
+        return ()
+    else:
+        return (pointer,)
+
+
+@triton.jit
+def _setup(args, scalars, view, OP: tl.constexpr, K: tl.constexpr):
+    # Half a dozen roundings lie between a row's statistics and its gradient.
+    WIDE: tl.constexpr = tl.float64 if OP.constants.PRECISE else K.MATH
+    smoothing = tl.full((), scalars[0], WIDE if OP.constants.SMOOTHS else K.MATH)
+    scale, cap = tl.full((), scalars[1], K.MATH), tl.full((), scalars[2], K.MATH)
+    if args[5] is not None:
+        scale, cap = tl.load(args[5]).to(K.MATH), tl.load(args[5] + 1).to(K.MATH)
+    label = tl.load(args[0] + view.row, view.mask, 0)
+    is_labelled = view.mask & (label != args[7])
+    label, is_used = as_row(label, is_labelled, view.n, False)
+    place = label.to(K.INDEX) - view.head
+    classes = (_optional(args[1]), view.head, view.n)
+    of_key = cap if OP.constants.CAPS else scale
+    params = _Params(of_key, divide(scale, cap), is_used, is_used == is_labelled, ())
+
+    target = ()
+    if OP.summand is not None:
+        key, _ = _load_keys(view, place, is_used, params, OP, K, "")
+        weight = tl.where(is_used, _class_weights(classes, place, is_used), 0.0).to(K.MATH)
+        target = (key, weight, _optional(args[2]))
+    grads = (_optional(args[3]), args[8], _optional(args[4]), scale)
+    return _with(params, (args[6], smoothing, classes, place, target, grads))
+
+
+@triton.jit
+def _load_gaps(
+    view, position, mask, params, OP: tl.constexpr, K: tl.constexpr, EVICT: tl.constexpr
+):
+    """How far each key is below the max, times the weight of its class."""
+    classes, row_max = params.more
+    keys, position = _load_keys(view, position, mask, params, OP, K, EVICT)
+    mask &= params.is_used
+    return tl.where(mask, (row_max - keys) * _class_weights(classes, position, mask), 0.0), position
+
+
+@triton.jit
+def _sum_gaps(view, params, OP: tl.constexpr, K: tl.constexpr):
+    _, gaps = reduce_streamed(view, 0, params, OP, K)
+    if K.PEEL > 1:
+        at_ends, _ = load_tile(view, view.edges[0], view.edges[1], params, OP, K, "")
+        gaps += tl.sum(at_ends, 1, keep_dims=True)
+    return gaps
+
+
+@triton.jit
+def _write_stats(state, view, params, OP: tl.constexpr, K: tl.constexpr):
+    stats, smoothing, classes, _, target, _ = params.more
+    target_key, target_weight, mean_weight = target
+    row_max, row_sum = state
+    row_sum += row_max - row_max  # an infinite max makes the whole row NaN
+    total_weight = (1 - smoothing) * target_weight
+    # Halved, the difference cannot overflow before the scale has shrunk it.
+    loss = total_weight * (
+        (0.5 * row_max - 0.5 * target_key) * (2 * params.scale) + tl.log(row_sum)
+    )
+    if OP.constants.SMOOTHS:
+        GAPS: tl.constexpr = OP.constants.GAPS
+        gaps = (
+            smoothing * params.scale * _sum_gaps(view, _with(params, (classes, row_max)), GAPS, K)
+        )
+        smoothed_weight = smoothing * (tl.load(mean_weight[0]) if len(mean_weight) > 0 else 1.0)
+        loss += divide(gaps, tl.cast(view.n, smoothing.dtype)) + smoothed_weight * tl.log(row_sum)
+        total_weight += smoothed_weight
+    row_max = tl.where(params.is_used, row_max, 0.0)
+    prob_scale = divide(total_weight, row_sum.to(total_weight.dtype))
+    prob_scale = tl.where(params.is_used, prob_scale, 0.0).to(K.MATH)
+    stats, rows = stats + view.row, tl.cast(view.rows, tl.int64)
+    tl.store(stats, tl.where(params.is_used, loss, 0.0), view.mask)
+    tl.store(stats + rows, target_weight, view.mask)
+    tl.store(stats + 2 * rows, row_max, view.mask)
+    tl.store(stats + 3 * rows, prob_scale, view.mask)
+    return target_weight, row_max, prob_scale
+
+
+@triton.jit
+def _prepare(state, view, params, OP: tl.constexpr, K: tl.constexpr):
+    stats, smoothing, classes, place, _, grads = params.more
+    if OP.summand is not None:
+        target_weight, row_max, prob_scale = _write_stats(state, view, params, OP, K)
+    else:
+        stats, rows = stats + view.row, tl.cast(view.rows, tl.int64)
+        target_weight = tl.load(stats + rows, view.mask)
+        row_max = tl.load(stats + 2 * rows, view.mask)
+        prob_scale = tl.load(stats + 3 * rows, view.mask)
+    if OP.apply is not None:
+        if OP.summand is not None:
+            tl.debug_barrier()  # `out` is `x`, where another warp may yet have to read the target
+        WIDE: tl.constexpr = tl.float64 if OP.constants.PRECISE else K.MATH
+        grad_output, stride, divisor, scale = grads
+        grad = tl.load(grad_output[0] + view.row * stride, params.is_used, 0.0).to(WIDE) * scale
+        if OP.constants.SMOOTHS:
+            grad = tl.where(view.n > 1, grad, 0.0)  # the terms of a lone class cancel only roughly
+        if len(divisor) > 0:
+            grad = tl.where(params.is_used, grad / tl.load(divisor[0]), 0.0)
+        per_class = divide(smoothing, tl.cast(view.n, smoothing.dtype))
+        wide = coefficients(grad, target_weight, prob_scale, smoothing, per_class)
+        more = (classes, place, (wide[0].to(K.MATH), wide[1].to(K.MATH), wide[2].to(K.MATH)))
+        params = _with(params, more)
+    return (row_max, prob_scale), params
+
+
+@triton.jit
+def _where(condition, a, b):
+    return tl.where(condition, a, b)
+
+
+@triton.jit
+def _gradient(keys, position, row_max, row_sum, params, OP: tl.constexpr):
+    classes, place, of_terms = params.more
+    exps = exp(keys - row_max, params.scale, OP.constants.PRECISE)
+    if OP.constants.SMOOTHS:
+        weight = _class_weights(classes, position, position == position)
+        gradient = logit_gradient(exps, position == place, weight, of_terms, _where)
+    else:
+        gradient = logit_gradient(exps, position == place, None, of_terms, _where)
+    if OP.constants.CAPS:
+        gradient *= tl.maximum(1 - keys * keys, 0.0)  # a key that was not read is -inf
+    return gradient
+
+
+@functools.cache
+def loss_op(forward: bool, backward: bool, precise: bool, smooths: bool, caps: bool) -> Reducer:
+    """It takes these `args`, and the smoothing, the scale and the cap as `scalars`:
+
+    target, weight, mean_weight, grad_output, divisor, scale_and_cap, stats, ignore_index, and the
+    stride of grad_output.
+    """
+    flags = _Flags(precise, caps, smooths)
+    shared = {"precise": True, "reads_indices": True, "rereads": smooths}
+    gaps = replace(SUM, constants=flags, load=_load_gaps, **shared)
+    op = replace(
+        SUM_EXP if precise else LOGSUMEXP,
+        finalize=None,
+        constants=replace(flags, GAPS=gaps),
+        apply=_gradient if backward else None,
+        setup=_setup,
+        load=_load_keys,
+        prepare=_prepare,
+        **shared,
+    )
+    return op if forward else replace(op, summand=None)

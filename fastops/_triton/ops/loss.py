@@ -1,0 +1,96 @@
+"""The GPU kernels of the loss family: checks, tile sizes and launches of cross_entropy.py."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from ..checks import check_dim, require
+from ..launcher import empty_like
+from ..layout import Layout
+from ..reduce import plan, tiling
+from ..reduce.tiling import Tiling, Work
+from .cross_entropy import loss_op
+
+
+def _forward_tiling(layout: Layout, work: Work) -> Tiling:
+    if layout.has_adjacent_rows and layout.n <= 32:
+        # In tiles of the statistics' shape, nothing has to pass from thread to thread.
+        return Tiling(256, 1, 4, held=layout.n)
+    if layout.has_adjacent_rows and layout.n <= 160 and work.itemsize == 2 and work.vector > 1:
+        return Tiling(64, 8, 4, held=cdiv(layout.n, 8))  # a cache line wide
+    # A row is never split, so choose as for a device that any number of rows will fill.
+    work = work._replace(reduces=work.reduces and layout.has_contiguous_rows, multiprocessors=1)
+    return tiling.choose(layout, work)._replace(parts=1)
+
+
+def _backward_tiling(layout: Layout, work: Work) -> Tiling:
+    if layout.has_contiguous_rows and layout.n > 4096:
+        block = 8192 // work.itemsize
+        return Tiling(1, block, 8, parts=cdiv(layout.n, block))
+    return _forward_tiling(layout, work)
+
+
+def _check(x: Tensor, dim: int, target: Tensor, weight: Tensor | None) -> None:
+    check_dim(x, dim)
+    fits = target.dtype == torch.int64 and target.numel() * x.size(dim) == x.numel()
+    fits &= weight is None or weight.numel() == x.size(dim)
+    require(fits, "the targets or the class weights do not match the logits")
+
+
+def _run(
+    x: Tensor,
+    dim: int,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    scale: float,
+    stats: Tensor | None = None,
+    grad_output: Tensor | None = None,
+    divisor: Tensor | None = None,
+    cap: float | None = None,
+    scale_and_cap: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Returns the statistics, which it makes unless they are given. It fills any `out`."""
+    _check(x, dim, target, weight)
+    rows, wide, forward = target.numel(), torch.promote_types(x.dtype, torch.float32), stats is None
+    stats = x.new_empty(4, rows, dtype=wide) if stats is None else stats.contiguous()
+    require(
+        (stats.numel(), stats.dtype) == (4 * rows, wide)
+        and (grad_output is None or (grad_output.shape, grad_output.dtype) == ((rows,), wide))
+        and (divisor is None or (divisor.numel(), divisor.dtype) == (1, wide)),
+        "the statistics, grad_output or its divisor does not match the logits",
+    )
+    if not rows:
+        return stats
+    weight = None if weight is None else weight.contiguous()
+    mean = weight.mean(dtype=wide) if weight is not None and smoothing and forward else None
+    caps = cap is not None or scale_and_cap is not None
+    op = loss_op(forward, out is not None, x.element_size() > 2, smoothing > 0, caps)
+    tensors = target.contiguous(), weight, mean, grad_output, divisor, scale_and_cap, stats
+    args = *tensors, ignore_index, 0 if grad_output is None else grad_output.stride(0)
+    scalars = smoothing, scale, cap or math.inf
+    tiles = _forward_tiling if forward else _backward_tiling
+    plan.run(op, dim, x if out is None else out, x, None, args, scalars, tiles)
+    return stats
+
+
+cross_entropy_stats = _run
+
+
+def cross_entropy_backward(x: Tensor, *args: Any) -> Tensor:
+    _run(x, *args, out=(out := empty_like(x)))
+    return out
+
+
+def cross_entropy_chunk_(x: Tensor, *args: Any) -> Tensor:
+    *loss, cap, pair, grad_output = args
+    require(x.dim() == 2 and x.stride(1) == 1, "the logits must be rows")
+    is_pair = pair is None or (pair.shape, pair.stride(), pair.dtype) == ((2,), (1,), torch.float64)
+    require(is_pair, "scale_and_cap must hold two float64 numbers")
+    out = None if grad_output is None else x
+    return _run(x, 1, *loss, grad_output=grad_output, cap=cap, scale_and_cap=pair, out=out)

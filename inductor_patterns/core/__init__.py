@@ -1,0 +1,1 @@
+"""What every rule builds on: reading and editing graphs, and reporting decisions."""

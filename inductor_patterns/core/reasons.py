@@ -1,0 +1,57 @@
+"""The reasons for which a rule may decline a match, each with what the user can do about it."""
+
+from typing import NamedTuple
+
+
+class Reason(NamedTuple):
+    why: str
+    advice: str = "nothing to do"
+
+
+class Invalid(Exception):
+    """The pattern matched, but the rewrite would change the program."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason.why)
+        self.reason = reason
+
+
+# The graph would not gain.
+AS_FAST = Reason("Inductor's own kernel is as fast")
+TOO_SMALL = Reason("too small to repay a separate call", "compile it first at its usual size")
+SIZED_BY_DATA = Reason("its size depends on the data", "call the fastops op if it is large")
+FUSED_WITH_INPUT = Reason("Inductor fuses it with what computes its input")
+FUSED_WITH_USER = Reason("Inductor fuses it into what follows, and need not store it")
+SHARES_ITS_PASS = Reason("Inductor shares its pass over the input with another op")
+NEEDS_PADDING = Reason(
+    "the matmul that follows needs its rows padded", "make the rows a multiple of 16 bytes"
+)
+ATOMICS_AS_FAST = Reason(
+    "stock's atomics are as fast", "call the fastops op if one index is very frequent"
+)
+ADDS_IN_PLACE = Reason("stock adds to the few rows in place")
+PADDED_LOGITS = Reason("Inductor pads the logits for their matmuls, and overwrites them")
+OVERWRITES_PRODUCT = Reason("Inductor overwrites the matmul's result, and maps no new memory")
+FEW_LOGITS = Reason("its logits take little memory")
+FOURTH_MATMUL = Reason(
+    "a gradient for each row costs a fourth matmul",
+    "call fastops.linear_cross_entropy to trade that time for memory",
+)
+MANY_HEADS = Reason(
+    "each use of the layer would hold a gradient that is larger than its logits",
+    "join the batches, and call the layer once",
+)
+SAVES_A_COPY = Reason(
+    "its backward would need a copy of an input or output that the program is free to edit"
+)
+
+# The rewrite would change the program.
+LOGITS_NEEDED = Reason("the logits are also returned or used", "compile the loss alone")
+VARYING_SCALE = Reason(
+    "each new value of the scale would cause a recompile", "scale the layer's input instead"
+)
+PART_NEEDED = Reason("its intermediate result is used elsewhere", "call the fastops op")
+FORWARD_MODE = Reason("the graph uses forward-mode AD")
+TRANSFORMED = Reason("it is inside a transform of torch.func")
+NOT_PLAIN = Reason("it is a tensor subclass, or not dense", "give it plain, dense tensors")
+ROUNDS = Reason("it would skip a rounding that `emulate_precision_casts` asks for")

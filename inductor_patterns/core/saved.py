@@ -1,0 +1,170 @@
+"""Keeps the rules from changing what a program can see of the tensors saved for its backward.
+
+A program may edit the inputs and outputs of a compiled function before the backward, unless they
+are saved. Only the partitioner knows which of them stock saves, so it is asked, on a copy of the
+joint graph from before the rules. The rewritten graph then saves no others. It also lets the
+backward overwrite what it saved only if stock's does, since that forbids `retain_graph`.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from . import compat, nodes
+from .nodes import aten, base, fastops, value
+from .report import warn_once
+
+# Splits a joint graph into a forward, which returns the saved tensors last, and a backward.
+Partition = Callable[[GraphModule], tuple[GraphModule, GraphModule]]
+# An input by its name, or an output by its position.
+Place = str | int
+
+# In the `meta` of a forward whose saved tensors the backward must not overwrite.
+KEEPS_SAVED = "fastops_keeps_saved"
+
+_current: ContextVar["_Stock | None"] = ContextVar("stock", default=None)
+
+
+def _results(graph: Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def _places(node: Node, outputs: int) -> set[Place]:
+    """Where the program can reach the memory of `node`."""
+    owner, results = base(node), _results(node.graph)[:outputs]
+    returned = {i for i, out in enumerate(results) if isinstance(out, Node) and base(out) is owner}
+    is_input = owner.op == "placeholder" and not nodes.is_tangent(owner)
+    return {owner.name, *returned} if is_input else {*returned}
+
+
+def _saved(forward: GraphModule, outputs: int) -> dict[Node, set[Place]]:
+    return {
+        node: _places(node, outputs)
+        for node in _results(forward.graph)[outputs:]
+        if isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)
+    }
+
+
+def choose(either: Node, ours: bool) -> None:
+    """Leaves one side of a `fastops._either`."""
+    sides: Any = either.args
+    nodes.replace(either, lambda call: sides[0 if ours else 1])
+
+
+class _Stock:
+    """What the partitioner makes of a joint graph without the rules."""
+
+    def __init__(self, joint: GraphModule, partition: Partition, outputs: int) -> None:
+        self.outputs = outputs
+        self._joint, self._partition = joint, partition
+        self._original: GraphModule | None = None
+
+    @property
+    def is_rewritten(self) -> bool:
+        return self._original is not None
+
+    def remember(self) -> GraphModule:
+        if self._original is None:
+            graph, output = Graph(), self._joint.graph.output_node()
+            graph.output(graph.graph_copy(self._joint.graph, {})).meta = dict(output.meta)
+            self._original = GraphModule(self._joint, graph)
+            self._original.meta.update(self._joint.meta)
+        return self._original
+
+    @cached_property
+    def graphs(self) -> tuple[GraphModule, GraphModule]:
+        joint = self.remember()
+        for either in joint.graph.find_nodes(op="call_function", target=fastops._either.default):
+            choose(either, ours=False)
+        _untag_tuples(joint.graph)
+        # Other ranks may have no reason to ask, and would never answer.
+        with compat.autograd_config.patch(_sync_decision_cross_ranks=False):
+            return self._partition(joint)
+
+    @cached_property
+    def saved(self) -> list[set[Place]]:
+        return list(_saved(self.graphs[0], self.outputs).values())
+
+    def allows(self, places: set[Place]) -> bool:
+        return not places or places <= set().union(*self.saved)
+
+
+def before_rewrite() -> None:
+    if stock := _current.get():
+        stock.remember()
+
+
+def may_save(node: Node) -> bool:
+    """Whether the backward may read `node`. If not, it would be given a copy."""
+    stock = _current.get()
+    return stock is None or stock.allows(_places(node, stock.outputs))
+
+
+def _untag_tuples(graph: Graph) -> None:
+    """The partitioner cannot save a tuple, nor recompute an item without the tuple."""
+    for node in graph.nodes:
+        is_ours = getattr(node.target, "namespace", None) == "fastops"
+        if is_ours and isinstance(node.meta.get("val"), tuple | list):
+            if node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
+                node.meta["recompute"] = CheckpointPolicy.PREFER_SAVE
+            for item in node.users:
+                item.meta.pop("recompute", None)
+
+
+def _refresh_views(graph: Graph) -> None:
+    """Torch finds aliases by the fake tensors' storage, which a view of a new node must share."""
+    for node in filter(nodes.is_view, graph.nodes):
+        source = node.all_input_nodes[0].meta.get("val")
+        are_tensors = all(isinstance(tensor, torch.Tensor) for tensor in (source, value(node)))
+        is_current = are_tensors and compat.is_alias_of(source, value(node))
+        if not is_current and not node.meta.get("unbacked_bindings"):
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value)
+            with compat.detect_fake_mode(source):  # type: ignore[union-attr]
+                node.meta["val"] = node.target(*args, **kwargs)
+
+
+def _save_copy(node: Node, backward: GraphModule, outputs: int) -> None:
+    graph = node.graph
+    # Inputs are edited at the end of the graph, so this comes before any edit.
+    place = node.next
+    while place.op == "placeholder":
+        place = place.next
+    copied = nodes.caller_before(place)(aten.clone.default, node)
+    results = _results(graph)
+    results[outputs:] = [copied if result is node else result for result in results[outputs:]]
+    graph.output_node().args = (tuple(results),)
+    for argument in backward.graph.find_nodes(op="placeholder"):
+        if argument.name == node.name:
+            argument.meta = {**argument.meta, "val": value(copied)}
+
+
+def rewrite_and_partition(
+    joint: GraphModule, rewrite: Callable[[Graph], None], partition: Partition, outputs: int
+) -> tuple[GraphModule, GraphModule]:
+    """The first `outputs` results of `joint` are those of the forward."""
+    token = _current.set(stock := _Stock(joint, partition, outputs))
+    try:
+        rewrite(joint.graph)
+    finally:
+        _current.reset(token)
+    _untag_tuples(joint.graph)
+    if not stock.is_rewritten:
+        return partition(joint)
+
+    try:
+        _refresh_views(joint.graph)
+        forward, backward = partition(joint)
+        for node, places in _saved(forward, outputs).items():
+            if not stock.allows(places):
+                _save_copy(node, backward, outputs)
+        forward.meta[KEEPS_SAVED] = all(stock.saved)  # stock saves no tensor of its own
+    except Exception as error:
+        warn_once("a rewritten graph failed to partition, so it compiles as stock", error)
+        return stock.graphs
+    forward.recompile()
+    return forward, backward

@@ -1,0 +1,1 @@
+"""Estimates whether a rewrite makes the whole graph faster."""

@@ -1,0 +1,1 @@
+"""The rules for softmax, log_softmax and logsumexp."""

@@ -1,0 +1,124 @@
+"""Two processes, which talk by gloo on the loopback device."""
+
+import copy
+import itertools
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import fastops
+from fastops._tools.profiling import kernels_run
+
+from ..helpers import assert_same
+from .ops import OPS, map_tensors, tensors
+
+
+def _whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+class _Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(50, 16), nn.Linear(16, 50)
+
+    def forward(self, tokens):
+        return F.cross_entropy(self.head(self.embedding(tokens).softmax(1).log()), tokens.flip(0))
+
+
+def _data_parallel_training(mesh):
+    batches = torch.randint(50, (2, 2, 40))  # steps, ranks, tokens
+    fastops.enable(force=True)
+    replicate = partial(nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True)
+    for wrap in (replicate, partial(fully_shard, mesh=mesh)):
+        torch.compiler.reset()
+        alone = _Classifier()
+        model = wrap(copy.deepcopy(alone))
+        compiled = torch.compile(model)
+        for step in batches:
+            expected = [alone(tokens) for tokens in step]
+            (sum(expected) / 2).backward()
+            loss = compiled(step[dist.get_rank()])
+            loss.backward()
+            torch.testing.assert_close(loss, expected[dist.get_rank()])
+            torch.testing.assert_close(
+                [_whole(p.grad) for p in model.parameters()], [p.grad for p in alone.parameters()]
+            )
+        ran = kernels_run(lambda model=compiled: model(batches[0, 0]).backward())
+        assert {
+            "fastops::_linear_cross_entropy_stats",
+            "fastops::_log_softmax",
+            "fastops::_segment_reduce",
+        } <= {*ran}
+        before = [(id(p), _whole(p.grad).clone()) for p in model.parameters()]
+        assert any(decision.fired for decision in fastops.explain(model, batches[0, 0]))
+        assert [id(p) for p in model.parameters()] == [identity for identity, _ in before]
+        gradients = fastops.compare(model, batches[1, dist.get_rank()]).gradients
+        assert gradients.largest < 1e-5 < gradients.scale
+        assert_same([(id(p), _whole(p.grad)) for p in model.parameters()], before)
+
+
+def _check_sharded(mesh, function, args, placements, **keywords):
+    """`placements` are those of the leading tensors. The rest stay plain."""
+    placements = iter(placements)
+
+    def place(tensor):
+        placement = next(placements, None)
+        tensor = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return tensor if placement is None else distribute_tensor(tensor, mesh, [placement])
+
+    def evaluate(args):
+        result = _whole(function(*args, **keywords))
+        trained = [t for t in tensors(args) if t.requires_grad]
+        return result, *map(_whole, torch.autograd.grad(result.sin().sum(), trained))
+
+    torch.testing.assert_close(evaluate(map_tensors(place, args)), evaluate(args))
+
+
+def _every_function_on_dtensors(mesh):
+    for op in (op for op in OPS if hasattr(fastops, op.name)):
+        args = op.spell(*op.sample((5, 7, 3), 1, torch.float64, requires_grad=True))
+        for first, second in itertools.product(
+            [Shard(0), Shard(1), Shard(2), Replicate()], [None, Shard(0)]
+        ):
+            _check_sharded(mesh, getattr(fastops, op.name), args, [first, second], **op.keywords)
+        sharded = distribute_tensor(args[0].detach(), mesh, [Shard(0)])
+        assert op.kernels == () or kernels_run(getattr(fastops, op.name), sharded, *args[1:])
+
+    x, matrix = (torch.randn(rows, 6, requires_grad=True) for rows in (5, 6))
+    target, weight = torch.tensor([-100, -100, -100, 2, 5]), torch.rand(6)
+    for axis, reduction in itertools.product((0, 1), ("mean", "sum")):
+        places = [Shard(axis), Shard(0), Shard(0)]
+        for rest in [(target,), (target, weight), (torch.rand(5, 6), weight)]:
+            _check_sharded(mesh, fastops.cross_entropy, (x, *rest), places, reduction=reduction)
+        head = x, matrix, target
+        _check_sharded(mesh, fastops.linear_cross_entropy, head, places, reduction=reduction)
+
+    rows = distribute_tensor(x.detach(), mesh, [Shard(0)])
+    assert fastops.log_softmax(rows, 1).placements == (Shard(0),)
+    mean = DTensor.from_local(torch.full((6,), float(dist.get_rank())), mesh, [Partial("avg")])
+    (result := fastops.bias_add(rows, mean.requires_grad_()).full_tensor()).sum().backward()
+    assert_same((result, mean.grad.full_tensor()), (x + 0.5, torch.full((6,), 5.0)))
+    compiled = torch.compile(fastops.cross_entropy, fullgraph=True, backend="aot_eager")
+    _check_sharded(mesh, compiled, (x[1:], target[1:]), [Shard(0), Shard(0)])
+
+
+def _run(rank, store, checks):
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    torch.set_num_threads(1)
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    for check in checks:
+        torch.manual_seed(0)
+        check(mesh)
+    dist.destroy_process_group()
+
+
+def test_ddp_fsdp_and_dtensors(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    checks = _every_function_on_dtensors, _data_parallel_training
+    torch.multiprocessing.spawn(_run, (tmp_path / "store", checks), nprocs=2)
