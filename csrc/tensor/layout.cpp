@@ -71,7 +71,7 @@ Layout fold(Operands& operands, int64_t dim) {
 
   // The kernels may work in place.
   bool out_is_free = out.numel() == x.numel() && out.scalar_type() == x.scalar_type();
-  const auto make_contiguous = [&](const Tensor& input) {
+  const auto make_contiguous = [&, &out = out](const Tensor& input) {
     if (input.is_contiguous()) {
       return input;
     }
