@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import hypothesis
 import pytest
 import torch
-from torch._inductor import config as inductor_config
 
 import fastops
 from fastops._ops.core.registry import TRITON_KERNELS
@@ -79,6 +78,8 @@ def _without_cpp_codegen(request):
     Everything else in the compile is real. A test that depends on Inductor's fusion, or on its
     reuse of buffers, is marked `codegen`.
     """
+    from torch._inductor import config as inductor_config  # which imports Triton
+
     wanted = request.config.option.codegen or request.node.get_closest_marker("codegen")
     with inductor_config.patch(fallback_by_default=not (wanted or HAS_GPU)):
         yield

@@ -337,7 +337,7 @@ REDUCTIONS = [op for op in OPERATORS if isinstance(op, Reduction)]
 OPS += [
     Op(
         op.name,
-        op.reference,
+        lambda *args, op=op: op.reference(*op.check(*args)),
         lambda draw, dim: (draw(), [dim], True),
         _input_or_result_scale,
         axis_at=1,
