@@ -34,6 +34,7 @@ def run() -> None:
         "system": [platform.platform()],
         "CPU": [device_name("cpu"), f"{torch.get_num_threads()} threads"],
         "instruction set": [f"{_cpu.ISA} (of {', '.join(_cpu.supported_isas())})"],
+        "library": [_cpu.LIBRARY],
         "GPU": [_gpu(device) for device in range(torch.cuda.device_count())],
         "rules on": settings.enabled,
         "rules off": [rule for rule in RULE_NAMES if rule not in settings.enabled],

@@ -260,6 +260,12 @@ def test_arguments_as_torch_takes_them(device):
         torch.testing.assert_close(fastops.softmax(x, dim, float), torch.softmax(x, dim, float))
 
 
+def test_numpy_scalars_under_compile():
+    x, dim, temperature = torch.randn(2, 3), numpy.int64(1), numpy.float64(0.7)
+    compiled = torch.compile(lambda: fastops.softmax(x, dim, temperature=temperature))
+    torch.testing.assert_close(compiled(), torch.softmax(x / 0.7, 1))
+
+
 @pytest.mark.parametrize(
     ("function", "values"),
     [
@@ -285,6 +291,7 @@ _backward = torch.ops.fastops.log_softmax_backward
     ("call", "error", "message"),
     [
         (lambda x: fastops.softmax(x.long(), 0), NotImplementedError, "input x .* torch.int64"),
+        (lambda x: fastops.softmax(x.tolist(), 0), TypeError, "x must be a tensor, .* type list"),
         (lambda x: fastops.softmax(x.cfloat(), 0), NotImplementedError, "torch.complex64"),
         (lambda x: fastops.softmax(x, 0, torch.int32), NotImplementedError, "dtype .* torch.int32"),
         (lambda x: fastops.softmax(x, 0, temperature=0), ValueError, "temperature .* is 0"),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import is_tensor_like
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (torch.float32, *HALF_DTYPES, torch.float64)
@@ -77,18 +78,31 @@ def wrap_dims(op: str, dims: Sequence[int] | int | None, rank: int) -> list[int]
     return wrapped or list(range(rank or 1))
 
 
+def as_tensor(label: str, value: Any) -> Any:
+    if not is_tensor_like(value):
+        raise TypeError(f"{label} must be a tensor, but is of type {type(value).__name__}")
+    return value
+
+
+def _is_foreign(number: Any) -> bool:
+    """As a NumPy scalar is, which Dynamo would pass on as a tensor."""
+    return not isinstance(
+        number, (int, float, torch.SymInt, torch.SymFloat, Tensor, torch.fx.Proxy)
+    )
+
+
 def _as_number(label: str, value: Any) -> Any:
     """The dispatcher would take a tensor's value, and drop its gradient."""
     if isinstance(value, Tensor) or not hasattr(value, "__float__"):
         raise TypeError(f"{label} must be a number, but is {value!r}")
-    return value
+    return float(value) if _is_foreign(value) else value
 
 
 def _as_int(label: str, value: Any) -> Any:
     """The dispatcher would take a misplaced flag for 0 or 1."""
     if type(value) is not int and (type(value) is bool or not hasattr(value, "__index__")):
         raise TypeError(f"{label} must be an int, but is {value!r}")
-    return value
+    return operator.index(value) if _is_foreign(value) else value
 
 
 def _as_ints(label: str, value: Any) -> Any:
@@ -105,7 +119,7 @@ def _as_dtype(label: str, value: Any) -> Any:
 
 # By the schema's name for a type: the Python types that need no converting, and how others convert.
 _TYPES: dict[str, tuple[tuple[type, ...], Any]] = {
-    "Tensor": ((Tensor,), None),
+    "Tensor": ((Tensor,), as_tensor),
     "bool": ((bool,), None),
     "str": ((str,), None),
     "int": ((int,), _as_int),

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import DispatchKeySet, Tensor
 
-from ..core.arguments import HALF_DTYPES, opmath_dtype, shapes_differ
+from ..core.arguments import HALF_DTYPES, as_tensor, opmath_dtype, shapes_differ
 from ..core.registry import define_composite
 from . import stats as row_stats
 from .chunks import linear_stats
@@ -240,6 +240,7 @@ def linear_cross_entropy(
     tensor(1.3863)
     """
     loss = -100 if ignore_index is None else ignore_index, reduction, label_smoothing
+    as_tensor("fastops.linear_cross_entropy: linear_weight", linear_weight)
     if linear_weight.dim() > 2 and input.dim() == 2:
         # As in torch, the axes between the first and the last hold further sets of classes.
         bias = None if linear_bias is None else linear_bias.flatten()
