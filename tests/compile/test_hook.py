@@ -108,6 +108,7 @@ class _Subclass(torch.Tensor):
     pass
 
 
+@pytest.mark.codegen
 def test_a_plain_subclass_gets_no_kernel_but_is_stable():
     fastops.enable(force=True)
     x = torch.tensor([[0.0, 200, 1]]).as_subclass(_Subclass)
@@ -241,6 +242,7 @@ def test_a_missing_hook_warns():
     """)
 
 
+@pytest.mark.codegen
 def test_aotinductor_packages_do_not_depend_on_us(tmp_path):
     class Model(torch.nn.Module):
         def forward(self, x):
