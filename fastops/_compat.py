@@ -96,8 +96,17 @@ def redispatch_below_autograd(op: Any, keyset: DispatchKeySet, *args: Any) -> An
         return op.redispatch(keyset & _AFTER_AUTOGRAD, *args)
 
 
-def bind_triton_kernel(kernel: Any, grid: tuple[int, int, int]) -> Callable[..., None] | None:
-    """A compiled `kernel[grid]`, without the profiling hooks that are a third of its cost.
+def triton_parameters(kernel: Any) -> list[tuple[bool, bool]]:
+    """Whether each is a `constexpr`, and whether Triton specialises on it."""
+    unspecialised, annotations = getattr(kernel, "do_not_specialize", ()), kernel.fn.__annotations__
+    return [
+        (getattr(annotations.get(name), "__name__", "") == "constexpr", name not in unspecialised)
+        for name in kernel.arg_names
+    ]
+
+
+def bind_triton_kernel(kernel: Any) -> Callable[..., None] | None:
+    """Launches a compiled kernel, without the profiling hooks that are a third of the cost.
 
     None leaves each launch to the JIT, as it must under the interpreter, which compiles nothing.
     """
@@ -105,4 +114,6 @@ def bind_triton_kernel(kernel: Any, grid: tuple[int, int, int]) -> Callable[...,
         run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
     except AttributeError:
         return None
-    return lambda stream, *args: run(*grid, stream, function, metadata, None, None, None, *args)
+    return lambda programs, stream, *args: run(
+        programs, 1, 1, stream, function, metadata, None, None, None, *args
+    )

@@ -10,3 +10,4 @@ class Settings(NamedTuple):
     enabled: tuple[str, ...]
     forced: tuple[str, ...]
     has_subclass: bool = False  # an input is of a subclass that torch will not hand to our kernels
+    gpu_lacks_kernels: bool = False

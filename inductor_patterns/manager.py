@@ -1,20 +1,26 @@
-"""Applies the rules to a graph: it matches each rewrite, decides, and reports."""
+"""Applies the rules to a graph: it matches each rewrite, decides, and reports.
+
+It asks three questions of a match. Is the rewrite legal? Is it required, because stock's result is
+wrong? If not, does it pay?
+"""
 
 import contextlib
 import importlib
-import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from . import Settings
-from .core import reasons, report, saved
+from .core import reasons, report, saved, sources
 from .core.compat import Match, PatternMatcherPass, register_graph_pattern
-from .core.nodes import hint, must_round
+from .core.nodes import hint, is_backward, likely_bytes, must_round
 from .core.reasons import Invalid, Reason
-from .core.rule import Rewrite, Rule, Stage
+from .core.rule import Proposal, Rewrite, Rule, Stage
 from .core.user_graph import example
+from .cost import memory
+from .cost.model import Step
 from .rules import MODULES
 
 
@@ -24,35 +30,27 @@ def load(name: str) -> Rule:
 
 def _largest_operand(match: Match) -> Tensor | None:
     operands = (example(source) for node in match.nodes for source in node.all_input_nodes)
-    return max(
-        (operand for operand in operands if isinstance(operand, Tensor)),
-        key=lambda operand: math.prod(hint(size) or 1 for size in operand.shape),
-        default=None,
-    )
+    return max((t for t in operands if isinstance(t, Tensor)), key=likely_bytes, default=None)
 
 
-def _check_legal(match: Match, rule: Rule, settings: Settings) -> None:
-    """What holds for every rule."""
-    if settings.has_subclass and rule.calls_kernels:
-        raise Invalid(reasons.NOT_PLAIN)
-    inner = (node for node in match.nodes if node is not match.output_node())
-    if any(must_round(example(node)) for node in inner):
-        raise Invalid(reasons.ROUNDS)
+class _Pass:
+    """One stage of all the rules, on one graph."""
 
+    def __init__(self, graph: Graph, settings: Settings, vetoed: Container[str] | None) -> None:
+        self._graph, self._settings, self._vetoed = graph, settings, vetoed
+        self._steps: dict[torch.device, Step] = {}
+        self._reported: set[Node] = set()  # several patterns may match at one node
+        self.operands: set[str] = set()
 
-def _apply(graph: Graph, name: str, rewrite: Rewrite, settings: Settings) -> None:
-    reported: set[Node] = set()  # several patterns may match at one node
+    def apply(self, name: str, rewrite: Rewrite) -> None:
+        self._reported.clear()
+        matcher = PatternMatcherPass(f"fastops_{rewrite.title}")
+        for pattern in rewrite.patterns:
+            register = register_graph_pattern(pattern, pass_dict=matcher)
+            register(lambda match, *args, **kwargs: self._decide(name, rewrite, match))
+        matcher.apply(self._graph)
 
-    def tell(root: Node, operand: Tensor | None, reason: Reason | None) -> None:
-        if reason is None or root not in reported:
-            tensor = (
-                ((), None) if operand is None else ((*map(hint, operand.shape),), operand.dtype)
-            )
-            place, outcome = report.locate(root.stack_trace), (reason is None, *(reason or ()))
-            report.add(report.Decision(*place, name, rewrite.title, *tensor, *outcome))
-        reported.add(root)
-
-    def decide(match: Match, *args: object, **kwargs: object) -> None:
+    def _decide(self, name: str, rewrite: Rewrite, match: Match) -> None:
         # A pattern overlooks keyword arguments, such as the `alpha` of a subtraction.
         unknown = {keyword for node in match.nodes for keyword in node.kwargs} - {*rewrite.keywords}
         if rewrite.stage is Stage.JOINT and unknown:
@@ -61,22 +59,58 @@ def _apply(graph: Graph, name: str, rewrite: Rewrite, settings: Settings) -> Non
         try:
             if (proposal := rewrite.propose(match)) is None:
                 return
-            _check_legal(match, load(name), settings)
+            if any(must_round(example(node)) for node in match.nodes if node is not root):
+                raise Invalid(reasons.ROUNDS)
         except Invalid as invalid:
-            return tell(root, _largest_operand(match), invalid.reason)
-        if proposal.reason and name not in settings.forced:
-            if proposal.otherwise:
-                proposal.otherwise()
-            return tell(root, proposal.operand, proposal.reason)
-        saved.before_rewrite()
-        proposal.apply()
-        if proposal.is_reported:
-            tell(root, proposal.operand, None)
+            return self._tell(name, rewrite, root, _largest_operand(match), invalid.reason)
 
-    matcher = PatternMatcherPass(f"fastops_{rewrite.title}")
-    for pattern in rewrite.patterns:
-        register_graph_pattern(pattern, pass_dict=matcher)(decide)
-    matcher.apply(graph)
+        reason = self._reason_against_kernels(proposal)
+        if reason is None and name not in self._settings.forced:
+            reason = self._reason_to_decline(proposal)
+        if reason is None or proposal.required:
+            saved.before_rewrite()
+        if action := proposal.apply if reason is None else proposal.required or proposal.otherwise:
+            action()
+        if proposal.required or reason or proposal.is_reported:
+            self._tell(name, rewrite, root, proposal.operand, None if proposal.required else reason)
+
+    def _reason_against_kernels(self, proposal: Proposal) -> Reason | None:
+        if proposal.cost is None:
+            return None
+        if self._settings.gpu_lacks_kernels and proposal.operand.is_cuda:
+            return reasons.NO_KERNELS
+        return reasons.NOT_PLAIN if self._settings.has_subclass else None
+
+    def _reason_to_decline(self, proposal: Proposal) -> Reason | None:
+        operand = memory.owner(proposal.reads).name if proposal.reads else None
+        if isinstance(proposal.cost, Reason):
+            return proposal.cost
+        if operand and (self._vetoed is None or operand in self._vetoed):
+            return reasons.RAISES_PEAK
+        if proposal.cost:
+            device = proposal.operand.device
+            if device not in self._steps:
+                self._steps[device] = Step(self._graph, device)
+            if reason := self._steps[device].reason_to_decline(proposal.cost):
+                return reason
+        if operand:
+            self.operands.add(operand)
+        return None
+
+    def _tell(
+        self, name: str, rewrite: Rewrite, root: Node, operand: Tensor | None, reason: Reason | None
+    ) -> None:
+        if reason is None or root not in self._reported:
+            place = sources.locate(root)
+            shape = () if operand is None else tuple(map(hint, operand.shape))
+            tensor = shape, None if operand is None else operand.dtype
+            why, advice = reason or (None, None)
+            direction = "backward" if is_backward(root) else "forward"
+            outcome = reason is None, why, advice, place.module, direction
+            report.add(
+                report.Decision(place.file, place.line, name, rewrite.title, *tensor, *outcome)
+            )
+        self._reported.add(root)
 
 
 @contextlib.contextmanager
@@ -88,8 +122,14 @@ def _surviving_failure(name: str) -> Iterator[None]:
         report.warn_once(f"the rule {name} failed, so its matches compile as stock", error)
 
 
-def apply_rules(graph: Graph, stage: Stage, settings: Settings) -> None:
-    rules = {}
+def apply_rules(
+    graph: Graph, stage: Stage, settings: Settings, vetoed: Container[str] | None = ()
+) -> set[str]:
+    """Returns the operands of the kernels that it chose for their speed, by their nodes' names.
+
+    It gives no such kernel an operand that is `vetoed`. None stands for all.
+    """
+    rules, rules_pass = {}, _Pass(graph, settings, vetoed)
     for name in settings.enabled:
         with _surviving_failure(name):
             rules[name] = load(name)
@@ -97,4 +137,5 @@ def apply_rules(graph: Graph, stage: Stage, settings: Settings) -> None:
         with _surviving_failure(name):
             for rewrite in rules[name].rewrites:
                 if rewrite.stage is stage:
-                    _apply(graph, name, rewrite, settings)
+                    rules_pass.apply(name, rewrite)
+    return rules_pass.operands

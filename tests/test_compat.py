@@ -74,10 +74,10 @@ def test_the_quick_launch_passes_what_tritons_own_does():
         _init_handles=lambda: None,
     )
     compiler.CompiledKernel.__getitem__(kernel, (5, 1, 1))("a", "b", stream=7)
-    _compat.bind_triton_kernel(kernel, (5, 1, 1))(7, "a", "b")
+    _compat.bind_triton_kernel(kernel)(5, 7, "a", "b")
     tritons, ours = calls
     tritons[7:9] = None, None  # the profiling hooks
     assert ours == tritons
 
     del kernel.packed_metadata
-    assert _compat.bind_triton_kernel(kernel, (5, 1, 1)) is None
+    assert _compat.bind_triton_kernel(kernel) is None

@@ -94,15 +94,19 @@ Tensor cross_entropy_stats(Tensor x, int64_t dim, Tensor target, Weight weight,
   return make_stats<false>(x, dim, target, weight, {ignore_index, smoothing, scale, {}});
 }
 
-Tensor cross_entropy_backward(Tensor x, int64_t dim, Tensor target, Weight weight,
+template <bool kInPlace>
+std::conditional_t<kInPlace, void, Tensor> cross_entropy_backward(Tensor x, int64_t dim, Tensor target, Weight weight,
                               int64_t ignore_index, double smoothing, double scale, Tensor stats,
                               Tensor grad_output, std::optional<Tensor> divisor) {
   STD_TORCH_CHECK(
       stats.numel() == 4 * target.numel() && stats.scalar_type() == opmath_dtype(x.scalar_type()),
       "fastops: the statistics do not match the logits");
-  return write_gradient<false>({x, x, allocate_like(x)}, dim, target, weight,
-                               {ignore_index, smoothing, scale, {}}, as_contiguous(stats),
-                               grad_output, divisor ? read_number(*divisor) : 1);
+  const Tensor out = kInPlace ? overwritten(x, x.scalar_type()) : allocate_like(x);
+  write_gradient<false>({x, x, out}, dim, target, weight, {ignore_index, smoothing, scale, {}},
+                        as_contiguous(stats), grad_output, divisor ? read_number(*divisor) : 1);
+  if constexpr (!kInPlace) {
+    return out;
+  }
 }
 
 Tensor cross_entropy_chunk_(Tensor x, Tensor target, Weight weight, int64_t ignore_index,
@@ -128,7 +132,8 @@ Tensor cross_entropy_chunk_(Tensor x, Tensor target, Weight weight, int64_t igno
 
 STABLE_TORCH_LIBRARY_IMPL(fastops, CPU, m) {
   m.impl("_cross_entropy_stats", TORCH_BOX(&cross_entropy_stats));
-  m.impl("_cross_entropy_backward", TORCH_BOX(&cross_entropy_backward));
+  m.impl("_cross_entropy_backward", TORCH_BOX(&cross_entropy_backward<false>));
+  m.impl("_cross_entropy_backward_", TORCH_BOX(&cross_entropy_backward<true>));
   m.impl("_cross_entropy_chunk_", TORCH_BOX(&cross_entropy_chunk_));
 }
 

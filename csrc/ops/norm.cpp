@@ -5,6 +5,7 @@
 #include "pointwise/broadcast.h"
 #include "reduce/kernel.h"
 #include "reduce/powers.h"
+#include "tensor/rows.h"
 
 namespace fastops {
 namespace {
@@ -92,16 +93,35 @@ struct On {
 // For a finite p. If that is one of `kUnscaled`, the quicker unscaled sum has the first try.
 template <template <class> class Op, Casts kCasts, int... kUnscaled>
 Tensor run_finite(const Operands& operands, double p, int64_t dim, auto... rest) {
-  std::atomic<bool> out_of_range = false;
-  const NormOptions options{p, operands.x.size(dim), &out_of_range};
-  const auto succeeds = [&]<int P>() {
-    reduce_and_map<On<Op, P>::template Unscaled, kCasts>(operands, dim, options, rest...);
-    return !out_of_range;
+  const auto& [x, y, out, per_row] = operands;
+  RowList out_of_range;
+  const NormOptions options{p, x.size(dim), &out_of_range};
+  const auto scaled = [&](const Operands& chosen, int64_t axis) {
+    return reduce_and_map<On<Op>::template Scaled, kCasts>(chosen, axis, options, rest...);
   };
-  if (((p == kUnscaled && succeeds.template operator()<kUnscaled>()) || ...)) {
-    return operands.out;
+  const auto unscaled = [&]<int P>() {
+    reduce_and_map<On<Op, P>::template Unscaled, kCasts>(operands, dim, options, rest...);
+    return true;
+  };
+  if (!((p == kUnscaled && unscaled.template operator()<kUnscaled>()) || ...)) {
+    return scaled(operands, dim);
   }
-  return reduce_and_map<On<Op>::template Scaled, kCasts>(operands, dim, options, rest...);
+  const std::vector<int64_t>& rows = out_of_range.rows;
+  if (rows.empty()) {
+    return out;
+  }
+  // Taking a strided row reads the cache lines of its neighbours too.
+  if (std::ssize(rows) * (x.stride(dim) == 1 ? 2 : 8) * options.n > x.numel()) {
+    return scaled(operands, dim);
+  }
+  const Tensor few = take_rows(x, dim, rows);
+  Operands taken{few, y.get() == x.get() ? few : take_rows(y, dim, rows),
+                 allocate({std::ssize(rows), out.size(dim)}, out.scalar_type())};
+  if (per_row) {
+    taken.per_row = take_rows(torch::stable::reshape(*per_row, {-1, 1}), 1, rows);
+  }
+  put_rows(out, dim, rows, scaled(taken, 1));
+  return out;
 }
 
 Tensor p_norm(Tensor x, int64_t dim, ScalarType dtype, double p) {

@@ -94,19 +94,35 @@ struct LogSoftmaxBackward {
 };
 
 template <template <class, bool> class Op>
-Tensor forward(Tensor x, int64_t dim, ScalarType dtype, double temperature) {
-  Tensor out = allocate(x.sizes(), dtype);
-  if (dtype != x.scalar_type() && dtype != opmath_dtype(x.scalar_type())) {
-    x = torch::stable::copy_(out, x);
+struct Forward {
+  static Tensor into(Tensor out, Tensor x, int64_t dim, double temperature) {
+    if (out.scalar_type() != x.scalar_type() &&
+        out.scalar_type() != opmath_dtype(x.scalar_type())) {
+      x = torch::stable::copy_(out, x);
+    }
+    return reduce_and_map<Op, Casts{.widens = true}>({x, x, out}, dim, 1 / temperature);
   }
-  return reduce_and_map<Op, Casts{.widens = true}>({x, x, out}, dim, 1 / temperature);
-}
+  static Tensor run(Tensor x, int64_t dim, ScalarType dtype, double temperature) {
+    return into(allocate(x.sizes(), dtype), x, dim, temperature);
+  }
+  static void in_place(Tensor x, int64_t dim, ScalarType dtype, double temperature) {
+    into(overwritten(x, dtype), x, dim, temperature);
+  }
+};
 
 template <template <class, bool> class Op>
-Tensor backward(Tensor grad, Tensor output, int64_t dim, ScalarType dtype, double temperature) {
-  const Operands operands{grad, output, allocate(grad.sizes(), dtype)};
-  return reduce_and_map<Op, Casts{.narrows = true}>(operands, dim, 1 / temperature);
-}
+struct Backward {
+  static Tensor into(Tensor out, Tensor grad, Tensor output, int64_t dim, double temperature) {
+    return reduce_and_map<Op, Casts{.narrows = true}>({grad, output, out}, dim, 1 / temperature);
+  }
+  static Tensor run(Tensor grad, Tensor output, int64_t dim, ScalarType dtype, double temperature) {
+    return into(allocate(grad.sizes(), dtype), grad, output, dim, temperature);
+  }
+  static void in_place(Tensor grad, Tensor output, int64_t dim, ScalarType dtype,
+                       double temperature) {
+    into(overwritten(grad, dtype), grad, as_contiguous(output), dim, temperature);
+  }
+};
 
 Tensor logsumexp(Tensor x, int64_t dim, ScalarType dtype) {
   return reduce_and_map<LogSumExpOp, kAllCasts>({x, x, allocate_reduced(x, dim, dtype)}, dim);
@@ -119,10 +135,14 @@ Tensor logsumexp_backward(Tensor x, Tensor grad, int64_t dim) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(fastops, CPU, m) {
-  m.impl("_softmax", TORCH_BOX(&forward<Softmax>));
-  m.impl("_log_softmax", TORCH_BOX(&forward<LogSoftmaxOp>));
-  m.impl("_softmax_backward", TORCH_BOX(&backward<SoftmaxBackward>));
-  m.impl("_log_softmax_backward", TORCH_BOX(&backward<LogSoftmaxBackward>));
+  m.impl("_softmax", TORCH_BOX(&Forward<Softmax>::run));
+  m.impl("_softmax_", TORCH_BOX(&Forward<Softmax>::in_place));
+  m.impl("_log_softmax", TORCH_BOX(&Forward<LogSoftmaxOp>::run));
+  m.impl("_log_softmax_", TORCH_BOX(&Forward<LogSoftmaxOp>::in_place));
+  m.impl("_softmax_backward", TORCH_BOX(&Backward<SoftmaxBackward>::run));
+  m.impl("_softmax_backward_", TORCH_BOX(&Backward<SoftmaxBackward>::in_place));
+  m.impl("_log_softmax_backward", TORCH_BOX(&Backward<LogSoftmaxBackward>::run));
+  m.impl("_log_softmax_backward_", TORCH_BOX(&Backward<LogSoftmaxBackward>::in_place));
   m.impl("_logsumexp", TORCH_BOX(&logsumexp));
   m.impl("_logsumexp_backward", TORCH_BOX(&logsumexp_backward));
 }

@@ -10,6 +10,7 @@
 
 #include "reduce/contiguous_rows.h"
 #include "reduce/driver.h"
+#include "reduce/range.h"
 #include "reduce/short_rows.h"
 #include "reduce/strided_rows.h"
 
@@ -28,28 +29,6 @@ struct Finalized {
   Reducer reducer;
 };
 
-// Whether any summand of the tile has lost digits to underflow.
-template <class In, class Reducer, class T>
-FASTOPS_NOINLINE bool underflows(const Reducer reducer, const Layout& layout, const Tile<T>& tile) {
-  const auto [x, y, out] = row_of<In, NoOutput>(tile, layout);
-  const bool is_contiguous = layout.has_contiguous_rows();
-  int64_t runs = is_contiguous ? tile.rows : layout.n;
-  int64_t length = is_contiguous ? layout.n : tile.rows;
-  const int64_t x_stride = is_contiguous ? layout.x.inner : layout.x.axis;
-  const int64_t y_stride = is_contiguous ? layout.y.inner : layout.y.axis;
-  if (x_stride == length && y_stride == length) {
-    length *= std::exchange(runs, 1);
-  }
-  auto found = reducer.underflows(Vec<T>{}, Vec<T>{});
-  for (int64_t run = 0; run < runs; ++run) {
-    const In *xs = x + run * x_stride, *ys = y + run * y_stride;
-    for_each_vector<T>(0, length, [&](int64_t i, auto span) FASTOPS_LAMBDA {
-      found |= reducer.underflows(load(xs + i, span), load(ys + i, span));
-    });
-  }
-  return any(found);
-}
-
 // The loops that only reduce depend on the reducer and not on the op, so ops share their code.
 template <class Op, class In, class Out>
 class OpKernel : public Kernel<OpMath<In>> {
@@ -64,6 +43,11 @@ class OpKernel : public Kernel<OpMath<In>> {
 
   void update(const Tile<T>& tile, int64_t begin, int64_t end, RowStats<T>& stats) const override {
     with_loops([&](auto loops) { loops.update(op_.reducer, plan_, tile, begin, end, stats); });
+    if constexpr (Reducer::kMayLeaveRange) {
+      if (is_long()) {
+        mark_overflows<In>(plan_.layout, tile, begin, end, stats.sum);
+      }
+    }
   }
 
   void merge(RowStats<T>& stats, const T* max, const double* sum, int64_t rows) const override {
@@ -99,6 +83,11 @@ class OpKernel : public Kernel<OpMath<In>> {
   Plan plan_;
 
  private:
+  // Whether a row takes several chunks, whose sums in double may hold what T cannot.
+  bool is_long() const {
+    return std::is_same_v<T, float> && !Reducer::kCancels && plan_.layout.n > plan_.chunk;
+  }
+
   template <class Run>
   FASTOPS_INLINE void with_loops(Run run) const {
     if constexpr (!Reducer::kIsRare) {
@@ -118,11 +107,13 @@ class OpKernel : public Kernel<OpMath<In>> {
     const T* const given = tile.per_row;
     T* const results = tile.results;
     bool is_suspect = false;
+    alignas(kVectorBytes) T sums[Reducer::kMayLeaveRange ? RowStats<T>::kPadded : 1];
     for_each_vector<T>(0, tile.rows, [&](int64_t i, auto span) FASTOPS_LAMBDA {
       auto [max, sum] = state(i, span);
       sum = pad(sum, span, 1);
       if constexpr (Reducer::kMayLeaveRange) {
-        is_suspect |= op.reducer.may_have_underflowed(sum);
+        is_suspect |= any((abs(sum) < op.reducer.min_sum) | (abs(sum) == kInfinity<T>));
+        store(sums + i, sum);
       }
       const Vec<T> per_row = kIsPointwise<Out> && given ? load(given + i, span) : Vec<T>{};
       const auto [first, second] = op.prepare(max, sum, per_row);
@@ -132,8 +123,8 @@ class OpKernel : public Kernel<OpMath<In>> {
       kIsPointwise<Out> ? store(stats.prepared[1] + i, second) : store(results + i, second, span);
     });
     if constexpr (Reducer::kMayLeaveRange) {
-      if (is_suspect && underflows<In>(op.reducer, plan_.layout, tile)) {
-        op.reducer.report_out_of_range();
+      if (is_suspect) {
+        report_rows<In>(op.reducer, plan_.layout, tile, sums, is_long() ? stats.sum : nullptr);
       }
     }
   }

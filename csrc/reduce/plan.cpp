@@ -52,7 +52,8 @@ Plan::Plan(OpTraits op, const Layout& folded, const Operands& operands)
   const int64_t math_size = std::max<int64_t>(in_size, sizeof(float));
   is_tiny = layout.n <= max_tiny_row(op.is_pointwise);
   transposes = is_tiny && layout.has_contiguous_rows();
-  non_temporal = op.is_pointwise && !transposes && exceeds_cache(operands.out);
+  const bool is_in_place = operands.x.const_data_ptr() == operands.out.const_data_ptr();
+  non_temporal = op.is_pointwise && !transposes && !is_in_place && exceeds_cache(operands.out);
   if (transposes) {
     constexpr Strides kColumns{.outer = 0, .axis = kTransposedRows, .inner = 1};
     layout = {1, source.n, kTransposedRows, kColumns, kColumns, kColumns};

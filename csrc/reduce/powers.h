@@ -5,9 +5,9 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 
+#include "reduce/range.h"
 #include "reduce/reducer.h"
 
 namespace fastops {
@@ -15,10 +15,10 @@ namespace fastops {
 struct NormOptions {
   double p;
   int64_t n = 0;  // the length of the axis
-  std::atomic<bool>* out_of_range = nullptr;
+  RowList* out_of_range = nullptr;
 };
 
-// For p = 1, 2 or 3, in one pass and unscaled. If that leaves the range, `ScaledNorm` must follow.
+// For p = 1, 2 or 3, in one pass and unscaled. `ScaledNorm` takes the rows that leave the range.
 template <class T, int P>
 class UnscaledNorm : public Sum<T> {
  public:
@@ -28,26 +28,15 @@ class UnscaledNorm : public Sum<T> {
       std::numeric_limits<T>::min() / std::numeric_limits<T>::epsilon();
 
   UnscaledNorm(const NormOptions& options)
-      : min_sum_(options.n * kMinSummand),
-        min_element_(std::pow(kMinSummand, T(1) / P)),
-        out_of_range_(options.out_of_range) {}
+      : min_sum(options.n * kMinSummand),
+        out_of_range(options.out_of_range),
+        min_element_(std::pow(kMinSummand, T(1) / P)) {}
 
   FASTOPS_INLINE V summand(V x, V, V) const {
     return P == 1 ? abs(x) : P == 2 ? x * x : x * x * abs(x);
   }
 
-  // A sum that has overflowed needs no second look, and is reported at once.
-  FASTOPS_INLINE bool may_have_underflowed(V sum) const {
-    if (!any((abs(sum) < min_sum_) | (abs(sum) == kInfinity<T>))) [[likely]] {
-      return false;
-    }
-    if (any(abs(sum) == kInfinity<T>)) {
-      report_out_of_range();
-    }
-    return true;
-  }
   FASTOPS_INLINE auto underflows(V x, V) const { return (abs(x) < min_element_) & (x != 0); }
-  void report_out_of_range() const { out_of_range_->store(true, std::memory_order_relaxed); }
 
   FASTOPS_INLINE V scaled_norm(V, V sum, V) const {
     return P == 1 ? sum : P == 2 ? sqrt(sum) : cbrt(sum);
@@ -64,9 +53,11 @@ class UnscaledNorm : public Sum<T> {
 
   FASTOPS_INLINE V finalize(V max, V sum) const { return scaled_norm(max, sum, V{} + 1); }
 
+  T min_sum;  // below which the summands that underflow may matter
+  RowList* out_of_range;
+
  private:
-  T min_sum_, min_element_;
-  std::atomic<bool>* out_of_range_;
+  T min_element_;
 };
 
 // For p = inf or -inf. The sum carries any NaN, and may count the ties.

@@ -33,8 +33,7 @@ struct Sum {
   static constexpr bool kCancels = false;
   // The op's result is each summand times a factor, so they are worth keeping in L1.
   static constexpr bool kKeepsSummands = false;
-  // The sum is unscaled. Where it `may_have_underflowed(sum)`, the driver searches for an element
-  // that `underflows(x, y)`, and then calls `report_out_of_range()`.
+  // The sum is unscaled. range.h finds the rows that it cannot hold.
   static constexpr bool kMayLeaveRange = false;
   // It seldom runs, so the fastest loops are not worth the time that they take to build.
   static constexpr bool kIsRare = false;

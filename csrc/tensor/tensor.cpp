@@ -1,30 +1,12 @@
 // Allocates the kernels' results, on huge pages where they are large.
 #include "tensor/tensor.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <vector>
 
+#include "tensor/huge_pages.h"
+
 namespace fastops {
-namespace {
-
-// A large output is usually fresh from the operating system, and faulting it in 4 KiB at a time
-// takes several times as long as filling it.
-void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t bytes = tensor.numel() * tensor.element_size();
-  if (bytes >= 2 * kHugePage) {
-    const auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-    const uintptr_t first = (address + kHugePage - 1) / kHugePage * kHugePage;
-    const uintptr_t last = (address + bytes) / kHugePage * kHugePage;
-    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-  }
-#endif
-}
-
-}  // namespace
 
 Tensor allocate(IntHeaderOnlyArrayRef sizes, ScalarType dtype) {
   std::vector<int64_t> strides(sizes.size(), 1);
@@ -38,7 +20,7 @@ Tensor allocate(IntHeaderOnlyArrayRef sizes, ScalarType dtype) {
                                               dtype_code, aoti_torch_device_type_cpu(), 0, &handle);
   STD_TORCH_CHECK(error == AOTI_TORCH_SUCCESS, "fastops: not enough memory");
   Tensor tensor(handle);
-  prefer_huge_pages(tensor);
+  prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
   return tensor;
 }
 
@@ -48,6 +30,12 @@ Tensor as_contiguous(const Tensor& tensor, std::optional<ScalarType> dtype) {
   }
   Tensor copy = allocate(tensor.sizes(), dtype.value_or(tensor.scalar_type()));
   return torch::stable::copy_(copy, tensor);
+}
+
+Tensor overwritten(const Tensor& x, ScalarType dtype) {
+  STD_TORCH_CHECK(x.is_contiguous() && x.scalar_type() == dtype,
+                  "fastops: only a contiguous input in the result's dtype can be overwritten");
+  return x;
 }
 
 Tensor allocate_reduced(const Tensor& x, int64_t dim, ScalarType dtype) {

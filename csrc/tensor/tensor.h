@@ -39,6 +39,9 @@ inline Tensor allocate_like(const Tensor& x) {
   return allocate(x.sizes(), x.scalar_type());
 }
 
+// Returns `x`, once it is sure that a result of that dtype can take its place.
+Tensor overwritten(const Tensor& x, ScalarType dtype);
+
 // With the shape of `x`, but one element along `dim`.
 Tensor allocate_reduced(const Tensor& x, int64_t dim, ScalarType dtype);
 

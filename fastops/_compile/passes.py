@@ -11,16 +11,18 @@ import torch
 from torch.fx import Graph, GraphModule
 
 import inductor_patterns
-from inductor_patterns import Settings
-from inductor_patterns.core import saved
-from inductor_patterns.core.nodes import hint, is_tangent
+from inductor_patterns import Settings, attempts
+from inductor_patterns.core import in_place, saved
+from inductor_patterns.core.nodes import is_tangent
 from inductor_patterns.core.rule import Stage
 from inductor_patterns.manager import apply_rules
 
-from .. import _compat, _cpu
+from .. import _compat, _cpu, _gpu
 from .._compat import CustomGraphPass, CustomPartitionerFn, get_donated_idxs, inductor_config
 
 _HOOKS = {"pre_grad_custom_pass": Stage.PRE_GRAD, "joint_custom_post_pass": Stage.JOINT}
+
+in_place.register()
 
 
 @functools.cache
@@ -29,7 +31,7 @@ def _code_digest() -> str:
     packages = Path(__file__).parents[1], Path(inductor_patterns.__file__).parent
     digest = hashlib.sha256(Path(_cpu.LIBRARY).read_bytes())
     for package in packages:
-        for source in sorted(package.rglob("*.py")):
+        for source in sorted([*package.rglob("*.py"), *package.rglob("*.json")]):
             digest.update(source.read_bytes())
     return digest.hexdigest()
 
@@ -49,8 +51,11 @@ class _Chain(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for custom_pass in self.theirs:
             custom_pass(graph)
-        if self.stage is Stage.PRE_GRAD or not _has_backward(graph):
+        if self.stage is Stage.PRE_GRAD:
             apply_rules(graph, self.stage, self.settings)
+        elif (module := graph.owning_module) and not _has_backward(graph):
+            (chosen,) = attempts.rewrite(saved.Stock(module), self.settings)
+            module.graph = chosen.graph
 
     def uuid(self) -> Any:
         # A user's pass without a uuid turns caching off, as it does without us.
@@ -76,8 +81,9 @@ class _Partitioner(CustomPartitionerFn):
 
         if not _has_backward(gm.graph):
             return partition(gm)
-        rewrite = functools.partial(apply_rules, stage=Stage.JOINT, settings=self.settings)
-        return saved.rewrite_and_partition(gm, rewrite, partition, options["num_fwd_outputs"])
+        stock = saved.Stock(gm, partition, options["num_fwd_outputs"])
+        forward, backward = attempts.rewrite(stock, self.settings)
+        return forward, backward
 
     def uuid(self) -> Any:
         return self.theirs.uuid() if self.theirs else "fastops"
@@ -93,18 +99,18 @@ def _is_plain_subclass(value: Any) -> bool:
 
 def chained_passes(settings: Settings, inputs: Sequence[Any]) -> dict[str, Any]:
     """The config entries to patch in."""
-    settings = settings._replace(has_subclass=any(map(_is_plain_subclass, inputs)))
-    # Rules decide by the hints of dynamic sizes, which torch's keys leave out. A cached decision
-    # serves only sizes within a factor of four.
-    hints = (hint(size) or 0 for size in inputs if isinstance(size, torch.SymInt))
-    key = _code_digest(), tuple(size.bit_length() // 2 for size in hints)
+    gpus = {t.get_device() for t in inputs if isinstance(t, torch.Tensor) and t.is_cuda}
+    settings = settings._replace(
+        has_subclass=any(map(_is_plain_subclass, inputs)),
+        gpu_lacks_kernels=bool(torch.version.hip) or not all(map(_gpu.has_kernels, gpus)),
+    )
     passes: dict[str, Any] = {
         "custom_partitioner_fn": _Partitioner(inductor_config.custom_partitioner_fn, settings)
     }
     for hook, stage in _HOOKS.items():
         theirs = getattr(inductor_config, hook) or ()
         theirs = tuple(theirs) if isinstance(theirs, list | tuple) else (theirs,)
-        passes[hook] = _Chain(theirs, stage, settings, key)
+        passes[hook] = _Chain(theirs, stage, settings, (_code_digest(),))
     return passes
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .core.arguments import HALF_DTYPES, check_divisor, check_float, opmath_dtype, wrap_dim
 from .core.layout import along_axes, empty_like_first, reduced_shape
-from .core.registry import define_kernel
+from .core.registry import define_in_place, define_kernel
 from .core.rows import Reduction, RowOperator
 
 _FAMILY = "softmax"
@@ -24,7 +24,9 @@ class _SoftmaxBackward(RowOperator):
         arguments = "Tensor grad, Tensor output, int dim, ScalarType input_dtype, float temperature"
         super().__init__(f"{name}({arguments}=1.0) -> Tensor")
         self._formula = formula
-        self._kernel = define_kernel(_FAMILY, f"_{name}({arguments}) -> Tensor", self.fake)
+        schema = f"_{name}({arguments}) -> Tensor"
+        self._kernel = define_kernel(_FAMILY, schema, self.fake)
+        define_in_place(_FAMILY, schema)
 
     def check(
         self, grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype, temperature: float
@@ -71,6 +73,7 @@ class _Softmax(RowOperator):
         self._backward = _SoftmaxBackward(f"{name}_backward", backward_formula).op
         schema = f"_{name}(Tensor x, int dim, ScalarType dtype, float temperature) -> Tensor"
         self.run = define_kernel(_FAMILY, schema, self.fake)
+        define_in_place(_FAMILY, schema)
 
     def check(self, x: Tensor, dim: int, dtype: Any, temperature: float) -> tuple[Any, ...]:
         check_float(self.name, "dtype" if dtype else "the dtype of input x", dtype or x.dtype)

@@ -13,7 +13,7 @@ from inductor_patterns.core.report import Decision, collecting
 
 from .. import _compat
 from .._compat import pytree
-from .._compile import hook, switches
+from .profiling import own_backend
 from .snapshot import Snapshot, tensors_with_gradients
 
 
@@ -72,15 +72,15 @@ class DryRun:
             vars(self).clear()  # Dynamo keeps the backend, and so this object
 
     def compile(self, with_rules: bool) -> Callable[[], Any]:
-        """The call, under a backend that is new to Dynamo, which so reuses no code for it."""
+        inductor = own_backend(with_rules)
 
         def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
             self.graphs += 1
             # What the snapshot did not reach, such as the globals of a module's methods.
             for tensor in (*inputs, *graph.parameters(), *graph.buffers()):
                 self._snapshot.add_tensor(tensor)
-            with collecting(self.decisions) if with_rules else switches.all_disabled():
-                return hook.backend(graph, inputs)
+            with collecting(self.decisions) if with_rules else contextlib.nullcontext():
+                return inductor(graph, inputs)
 
         # Compiling it again would drop its own `dynamic`.
         compiled = self._function if _is_compiled(self._function) else torch.compile(self._function)

@@ -1,14 +1,38 @@
-"""Compiles one function with and without the rules, and tells which kernels a call runs."""
+"""Compiles one function with and without the rules, and tells what a call runs and holds."""
 
+import contextlib
+import itertools
+import math
 import os
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from .._compile import switches
+from .._compile import hook, switches
+
+# Where each kind of matmul has its first matrix, after any addend.
+_MATMULS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::addmm_": 1, "aten::baddbmm": 1}
+
+
+class Footprint(NamedTuple):
+    """What can be counted exactly of one call."""
+
+    kernels: list[str]  # of fastops
+    peak_bytes: int  # above what was allocated before; on the GPU if it allocates there
+    matmul_flops: int  # unlike the number of calls, the same whether or not they go by chunks
+
+
+def own_backend(with_rules: bool) -> Callable[..., Any]:
+    """Inductor, as a backend that is new to Dynamo, which so reuses no code for it."""
+
+    def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        with contextlib.nullcontext() if with_rules else switches.all_disabled():
+            return hook.backend(graph, inputs)
+
+    return backend
 
 
 def compile_variant(function: Callable[..., Any], with_rules: bool) -> Callable[..., Any]:
@@ -30,15 +54,26 @@ def compile_variant(function: Callable[..., Any], with_rules: bool) -> Callable[
     return variant
 
 
-def record(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """The profiler's record of a call. Call `function` once before, to compile it."""
+def footprint(function: Callable[..., Any], *args: Any) -> Footprint:
+    """Call `function` once before, to compile it. The user's memory statistics are left alone."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
-    with profile(activities=[ProfilerActivity.CPU], acc_events=True, **options) as recording:
+    options = {"acc_events": True, "profile_memory": True, "record_shapes": True}
+    with profile(activities=[ProfilerActivity.CPU], **options) as record:
         function(*args)
-    return recording
+    events = sorted(record.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = [event for event in events if event.name() == "[memory]"]
+    changes = [event for event in changes if event.device_type().name == "CUDA"] or changes
+    return Footprint(
+        sorted({event.name() for event in events if event.name().startswith("fastops::_")}),
+        max(itertools.accumulate((event.nbytes() for event in changes), initial=0)),
+        sum(_matmul_flops(event) for event in events if event.name() in _MATMULS),
+    )
+
+
+def _matmul_flops(event: Any) -> int:
+    a, b = event.shapes()[_MATMULS[event.name()] :][:2]
+    return 2 * math.prod(a) * b[-1]
 
 
 def kernels_run(function: Callable[..., Any], *args: Any) -> list[str]:
-    """The fastops kernels that a call runs."""
-    names = {event.name for event in record(function, *args).events()}
-    return sorted(name for name in names if name.startswith("fastops::_"))
+    return footprint(function, *args).kernels

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._compat import pytree
 from .dry_run import DryRun
-from .profiling import record
+from .profiling import Footprint, footprint
 
 
 def _tensors_in(result: Any) -> Iterator[Tensor]:
@@ -63,13 +63,9 @@ class Step:
         }
         return values, [*map((caught | stored).get, range(len(leaves)))]
 
-    def peak_bytes(self) -> int:
-        """On the GPU if it allocates there. The profiler leaves the user's statistics alone."""
+    def footprint(self) -> Footprint:
         _clear_gradients(self._trained)
-        events = record(self, profile_memory=True).profiler.kineto_results.events()
-        changes = sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns())
-        changes = [e for e in changes if e.device_type().name == "CUDA"] or changes
-        return max(itertools.accumulate((e.nbytes() for e in changes), initial=0))
+        return footprint(self)
 
     def _backward(self, outputs: list[Tensor]) -> None:
         roots = [t for t in outputs if t.requires_grad]

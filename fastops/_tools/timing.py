@@ -11,24 +11,34 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 Calls = Sequence[Callable[[], Any]]  # one variant, on each of several sets of inputs
+Rounds = dict[str, list[float]]  # for each variant, the median of each of its turns
 
 _ROUNDS = 9
 _SECONDS_PER_TURN = 0.02
 
 
-def _take_turns(turns: Mapping[str, Callable[[], list[float]]]) -> dict[str, float]:
-    samples: dict[str, list[float]] = {name: [] for name in turns}
+def _take_turns(turns: Mapping[str, Callable[[], list[float]]]) -> Rounds:
+    rounds: Rounds = {name: [] for name in turns}
     for _ in range(_ROUNDS):
         for name, turn in turns.items():
-            samples[name] += turn()
-    return {name: statistics.median(times) for name, times in samples.items()}
+            rounds[name].append(statistics.median(turn()))
+    return rounds
 
 
-def wall_times(
+def medians(rounds: Rounds) -> dict[str, float]:
+    return {name: statistics.median(times) for name, times in rounds.items()}
+
+
+def wall_times(variants: Mapping[str, Calls], wait: bool = False) -> dict[str, float]:
+    return medians(wall_rounds(variants, wait))
+
+
+def wall_rounds(
     variants: Mapping[str, Calls], wait: bool = False, calls_per_turn: int | None = None
-) -> dict[str, float]:
+) -> Rounds:
     """Each call by the host's clock, with its allocations. `wait` includes the GPU's work."""
 
     def timed(call: Callable[[], Any]) -> float:
@@ -63,8 +73,8 @@ def queued_times(variants: Mapping[str, Callable[[], Any]], calls: int) -> dict[
 
         return [turn]
 
-    times = wall_times({name: repeated(call) for name, call in variants.items()}, wait=True)
-    return {name: time / calls for name, time in times.items()}
+    rounds = wall_rounds({name: repeated(call) for name, call in variants.items()}, True, 1)
+    return {name: time / calls for name, time in medians(rounds).items()}
 
 
 def device_times(variants: Mapping[str, Calls]) -> dict[str, float]:
@@ -90,4 +100,18 @@ def device_times(variants: Mapping[str, Calls]) -> dict[str, float]:
 
         return replay
 
-    return _take_turns({name: turn(calls) for name, calls in variants.items()})
+    return medians(_take_turns({name: turn(calls) for name, calls in variants.items()}))
+
+
+def busy_time(call: Callable[[], Any], calls: int = 5) -> float:
+    """How long the GPU works on a call that no CUDA graph can hold. Overlaps count once."""
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recording:
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+    spans = [e.time_range for e in recording.events() if e.device_type == DeviceType.CUDA]
+    busy, until = 0.0, -math.inf
+    for span in sorted(spans, key=lambda span: span.start):
+        busy += max(span.end - max(span.start, until), 0)
+        until = max(until, span.end)
+    return busy / calls

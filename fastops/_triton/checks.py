@@ -20,6 +20,13 @@ def check_dim(x: Tensor, dim: int) -> None:
         raise RuntimeError(f"fastops: bad dim {dim}")
 
 
+def overwritten(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns `x`, once it is sure that a result of that dtype can take its place."""
+    fits = x.is_contiguous() and x.dtype == dtype
+    require(fits, "only a contiguous input in the result's dtype can be overwritten")
+    return x
+
+
 def check_indices(index: Tensor) -> None:
     is_integer = index.dtype in (torch.int64, torch.int32)
     require(index.dim() == 1 and is_integer, "indices must be a vector of int32 or int64")

@@ -1,12 +1,14 @@
 """Launches Triton kernels with little work on the host.
 
 Triton's JIT works out a kernel's specialisation on every call, which takes longer than a small
-kernel runs. So a plan is cached for each layout, and its `Launch` asks the JIT only once.
+kernel runs. So a plan is cached for each layout, and the JIT is asked once for each binary. Counts
+that change from batch to batch belong to neither: a plan takes them `rounded_up`, and a kernel
+does not specialise on them.
 """
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,14 +22,30 @@ from .. import _compat
 VECTOR_BYTES = 16
 WARP = 32
 
+_BINARIES: dict[Hashable, Callable[..., None] | None] = {}
+
+
+# Triton's own versions of these two take a microsecond or more.
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length() if n else 0
+
+
+def rounded_up(count: int) -> int:
+    """To one of four steps between powers of two."""
+    shift = max(count.bit_length() - 3, 0)
+    return -(-count >> shift) << shift
+
 
 class Hardware(NamedTuple):
     multiprocessors: int
-    # With programmatic dependent launch, a kernel starts before the last has ended, and waits for
-    # it.
-    has_pdl: bool
+    has_pdl: bool  # programmatic dependent launch: a kernel starts before the last has ended
 
 
+@functools.cache
 def hardware(device: int) -> Hardware:
     properties = torch.cuda.get_device_properties(device)
     return Hardware(properties.multi_processor_count, properties.major >= 9)
@@ -54,53 +72,77 @@ class Constants:
         return f"{type(self).__name__}_{self.cache_key[:16]}"  # which goes into symbol names
 
 
-class Launch:
-    """A kernel, bound to its grid and to every argument after the tensors and the floats.
+def _kind(argument: Any, specialises: bool = True) -> Hashable:
+    """What Triton compiles a kernel for, of an argument that is no `constexpr`."""
+    if isinstance(argument, Tensor):
+        return argument.dtype, specialises and argument.data_ptr() % VECTOR_BYTES == 0
+    if isinstance(argument, tuple):
+        return tuple(map(_kind, argument))
+    if isinstance(argument, int):
+        is_wide = not -(2**31) <= argument < 2**31
+        return is_wide, specialises and argument == 1, specialises and argument % 16 == 0
+    return type(argument)
 
-    Each call must bring the same dtypes, and pointers that are aligned alike.
+
+class Launch:
+    """A kernel, bound to its last arguments. A call gives the tensors, and then some numbers.
+
+    Every call must bring arguments of the same `_kind`.
     """
 
     def __init__(
         self,
         kernel: Any,
-        programs: int,
         arguments: dict[str, Any],
         warps: int,
         pdl: bool = False,
         asserts: bool = False,
     ) -> None:
         self._kernel = kernel
-        self._grid = (programs, 1, 1)
-        # The error bounds count on fused multiply-adds, which Triton 3.10 no longer makes by
-        # default.
+        # The error bounds count on fused multiply-adds, which Triton 3.10 does not make by default.
         self._options = {"num_warps": warps, "launch_pdl": pdl, "enable_fp_fusion": True}
         if asserts:
             # Without `debug` Triton drops assertions. With it, it would add its own to every sum.
             self._options |= {"debug": True, "sanitize_overflow": False}
-        self._arguments = tuple(arguments[name] for name in kernel.arg_names[-len(arguments) :])
-        self._compiled: Callable[..., None] | None = None
+        self._bound = [arguments[name] for name in kernel.arg_names[-len(arguments) :]]
+        self._binary: Callable[..., None] | None = None
 
-    def __call__(self, device: int, *tensors: Tensor | None) -> None:
-        self.with_pointers(device, tensors, [None if t is None else t.data_ptr() for t in tensors])
-
-    def with_pointers(
-        self, device: int, tensors: Any, pointers: Any, floats: tuple[float, ...] = ()
+    def __call__(
+        self,
+        device: int,
+        programs: int,
+        tensors: Sequence[Any],
+        numbers: Sequence[float | None] = (),
+        pointers: Sequence[Any] | None = None,
     ) -> None:
-        """For a caller that has read the pointers already."""
-        if self._compiled is not None and device == _compat.current_cuda_device():
-            self._compiled(_compat.current_raw_stream(device), *pointers, *floats, *self._arguments)
-            return
+        """`pointers` is for a caller that has read those of the tensors already."""
+        if self._binary is not None and device == _compat.current_cuda_device():
+            pointers = pointers or [None if t is None else t.data_ptr() for t in tensors]
+            stream = _compat.current_raw_stream(device)
+            return self._binary(programs, stream, *pointers, *numbers, *self._bound)
         with torch.cuda.device(device):
-            kernel = self._kernel[self._grid](*tensors, *floats, *self._arguments, **self._options)
-        self._compiled = _compat.bind_triton_kernel(kernel, self._grid)
+            self._find_and_launch(device, programs, (*tensors, *numbers, *self._bound))
+
+    def _find_and_launch(self, device: int, programs: int, arguments: tuple[Any, ...]) -> None:
+        kinds = (
+            argument if is_constant else _kind(argument, specialises)
+            for argument, (is_constant, specialises) in zip(
+                arguments, _compat.triton_parameters(self._kernel), strict=False
+            )
+        )
+        key = self._kernel.fn, device, *self._options.values(), *kinds
+        if binary := _BINARIES.get(key):
+            binary(programs, _compat.current_raw_stream(device), *arguments)
+        else:
+            compiled = self._kernel[programs, 1, 1](*arguments, **self._options)
+            binary = _BINARIES[key] = _compat.bind_triton_kernel(compiled)
+        self._binary = binary
 
 
-def launch_with_indices(
-    kernel: Any, programs: int, warps: int, device: int, arguments: dict[str, Any]
-) -> Launch:
+def launch_with_indices(kernel: Any, warps: int, device: int, arguments: dict[str, Any]) -> Launch:
     """For a kernel that begins with `wait_for_previous_kernel`, and asserts on its indices."""
     pdl = hardware(device).has_pdl
-    return Launch(kernel, programs, arguments | {"PDL": pdl}, warps, pdl, asserts=True)
+    return Launch(kernel, arguments | {"PDL": pdl}, warps, pdl, asserts=True)
 
 
 def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:

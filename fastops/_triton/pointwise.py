@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .checks import require
-from .launcher import VECTOR_BYTES, Constants, Launch
+from .launcher import VECTOR_BYTES, Constants, Launch, cdiv
 from .layout import merge_axes
 from .reducer import Params, for_result
 
@@ -60,7 +60,7 @@ def _apply(
     tl.store(out + index, OP.function(x, y, z, params, OP), mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def map_elements(
     x, y, z, out, p: tl.float64, count, sizes, strides,
     OP: tl.constexpr, MOVES: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
@@ -86,7 +86,7 @@ def _plan(
     operands: tuple[tuple[tuple[int, ...], tuple[int, ...], torch.dtype, int], ...],
     dtype: torch.dtype,
     device: int,
-) -> Launch:
+) -> tuple[Launch, int]:  # with its programs
     """`operands` holds the shape, strides, dtype and misalignment of each."""
     for own, *_ in operands:
         pairs = zip(own[::-1], shape[::-1], strict=False)
@@ -120,7 +120,7 @@ def _plan(
         "VECTOR": vector,
         "INDEX": tl.int32 if extent < 2**30 else tl.int64,
     }
-    return Launch(map_elements, triton.cdiv(count, block), arguments, _WARPS)
+    return Launch(map_elements, arguments, _WARPS), cdiv(count, block)
 
 
 def broadcast(
@@ -135,5 +135,6 @@ def broadcast(
         (t.shape, t.stride(), t.dtype, at % VECTOR_BYTES)
         for t, at in zip((x, y, z), pointers, strict=False)
     )
-    _plan(op, out.shape, operands, out.dtype, device).with_pointers(device, tensors, pointers, (p,))
+    launch, programs = _plan(op, out.shape, operands, out.dtype, device)
+    launch(device, programs, tensors, (p,), pointers)
     return out

@@ -2,6 +2,8 @@
 
 The state of a reduction is a pair `(max, sum)`, with the sum kept relative to the max so that it
 cannot overflow. The drivers call `init`, `update` and `merge` below, and the reducer's `finalize`.
+
+Within a loop the state has a third member: the rounding error of the sum, if that is PRECISE.
 """
 
 import functools
@@ -14,6 +16,7 @@ import triton.language as tl
 
 from .launcher import Constants
 from .math import exp, quick_exp
+from .summation import accurate_sum, add, pairwise_sum
 
 _INF = tl.constexpr(math.inf)
 
@@ -57,17 +60,8 @@ def for_result(op: Any, itemsize: int) -> Any:
 
 
 @triton.jit
-def init(SHAPE: tl.constexpr, MAX: tl.constexpr, SUM: tl.constexpr):
-    return tl.full(SHAPE, -_INF, MAX), tl.zeros(SHAPE, SUM)
-
-
-@triton.jit
-def pairwise_sum(tiles, BEGIN: tl.constexpr, END: tl.constexpr):
-    if END - BEGIN == 1:
-        return tiles[BEGIN]
-    else:
-        MIDDLE: tl.constexpr = (BEGIN + END) // 2
-        return pairwise_sum(tiles, BEGIN, MIDDLE) + pairwise_sum(tiles, MIDDLE, END)
+def init(SHAPE: tl.constexpr, DTYPE: tl.constexpr):
+    return tl.full(SHAPE, -_INF, DTYPE), tl.zeros(SHAPE, DTYPE), tl.zeros(SHAPE, DTYPE)
 
 
 @triton.jit
@@ -80,43 +74,57 @@ def largest_key(tiles, params, OP: tl.constexpr):
 
 
 @triton.jit
-def update(state, tiles, params, OP: tl.constexpr):
+def update(state, tiles, PRECISE: tl.constexpr, params, OP: tl.constexpr):
     """Takes a tuple of `(x, y)` tiles, in the state's shape or with axes 1 and 3 added to it."""
-    old_max, total = state
+    old_max, total, error = state
     FOLDS: tl.constexpr = len(tiles[0][0].shape) == 4
     new_max = old_max
     if OP.key is not None:
         largest = largest_key(tiles, params, OP)
         new_max = tl.maximum(old_max, tl.max(tl.max(largest, 3), 1) if FOLDS else largest)
-        total *= OP.rescale(old_max, new_max, params, OP)
+        factor = OP.rescale(old_max, new_max, params, OP)
+        total, error = total * factor, error * factor
     shift = new_max[:, None, :, None] if FOLDS else new_max
     summands = ()
     for i in tl.static_range(len(tiles)):
         summands += (OP.summand(tiles[i][0], tiles[i][1], shift, params, OP),)
     block = pairwise_sum(summands, 0, len(tiles))
-    return new_max, total + (tl.sum(tl.sum(block, 3), 1) if FOLDS else block)
+    total, error = add(total, error, tl.sum(tl.sum(block, 3), 1) if FOLDS else block, PRECISE)
+    return new_max, total, error
+
+
+@triton.jit
+def merge_in_loop(state, other, params, OP: tl.constexpr):
+    old_max, total, error = state
+    other_max, other_sum = other
+    new_max = tl.maximum(old_max, other_max)
+    if OP.key is not None:
+        factor = OP.rescale(old_max, new_max, params, OP)
+        total, error = total * factor, error * factor
+        other_sum *= OP.rescale(other_max, new_max, params, OP)
+    total, error = add(total, error, other_sum, True)
+    return new_max, total, error
 
 
 @triton.jit
 def merge(a, b, params, OP: tl.constexpr):
-    a_max, a_sum = a
-    b_max, b_sum = b
-    new_max = tl.maximum(a_max, b_max)
-    if OP.key is not None:
-        a_sum *= OP.rescale(a_max, new_max, params, OP)
-        b_sum *= OP.rescale(b_max, new_max, params, OP)
-    return new_max, a_sum + b_sum
+    new_max, total, _ = merge_in_loop((a[0], a[1], tl.zeros_like(a[1])), b, params, OP)
+    return new_max, total
 
 
 @triton.jit
-def merge_along(state, AXIS: tl.constexpr, SUM: tl.constexpr, params, OP: tl.constexpr):
-    """Keeps the axis, with size 1. An AXIS of None gives scalars."""
-    maxes, sums = state
+def merge_along(state, AXIS: tl.constexpr, PRECISE: tl.constexpr, params, OP: tl.constexpr):
+    """Takes the state of a loop. Keeps the axis, with size 1. An AXIS of None gives scalars."""
+    maxes, sums, errors = state
     new_max = tl.zeros((), maxes.dtype)
     if OP.key is not None:
         new_max = tl.max(maxes, AXIS, keep_dims=AXIS is not None)
-        sums *= OP.rescale(maxes, new_max, params, OP)
-    return new_max, tl.sum(sums.to(SUM), AXIS, keep_dims=AXIS is not None)
+        factor = OP.rescale(maxes, new_max, params, OP)
+        sums, errors = sums * factor, errors * factor
+    if PRECISE:
+        return new_max, accurate_sum((sums,), errors, AXIS)
+    else:
+        return new_max, tl.sum(sums, AXIS, keep_dims=AXIS is not None)
 
 
 @triton.jit

@@ -4,11 +4,15 @@ It is imported at the first compile. If a name has moved, that compile runs with
 """
 
 # ruff: noqa: F401
+import math
+from typing import Any
+
 import torch
 from torch._functorch import config as autograd_config
 from torch._guards import detect_fake_mode
 from torch._inductor import config as inductor_config
-from torch._inductor.lowering import fallbacks
+from torch._inductor.ir import ExternKernel
+from torch._inductor.lowering import fallback_handler, fallbacks, register_lowering
 from torch._inductor.pattern_matcher import (
     MULTIPLE,
     CallFunction,
@@ -21,8 +25,11 @@ from torch._inductor.pattern_matcher import (
     fwd_only,
     register_graph_pattern,
 )
-from torch._inductor.utils import parallel_num_threads
-from torch._ops import OpOverload
+from torch._inductor.utils import needs_fallback_due_to_atomic_add_limitations as lacks_atomic_add
+from torch._inductor.utils import parallel_num_threads, use_scatter_fallback
+from torch._inductor.virtualized import V as virtualized
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -38,10 +45,28 @@ FUNCTION_MODULES = (
 )
 GRAD_MODE_SWITCHES = {"_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode"}
 MAKE_DUAL = "_make_dual"
+# In the `meta` of the graph of a checkpoint that has a policy.
+CHECKPOINT_POLICY = "_checkpoint_context_fn"
 
 
 def is_mutable(op: OpOverload) -> bool:
     return op._schema.is_mutable
+
+
+def upper_bound(size: int | torch.SymInt) -> float:
+    bound = size if isinstance(size, int) else size.node.shape_env.bound_sympy(size.node.expr).upper
+    return int(bound) if isinstance(bound, int) or bound.is_Integer else math.inf
+
+
+def may_guard(size: Any) -> bool:
+    """Torch refuses a guard that narrows a range which the user gave to `mark_dynamic`."""
+    contexts = (fake.symbolic_context for fake in size.node.shape_env.tracked_fakes or ())
+    limits = (limit for c in contexts for limit in getattr(c, "constraint_sizes", None) or ())
+    return not any(isinstance(limit, StrictMinMaxConstraint) for limit in limits)
+
+
+def copy_signature(graph: torch.fx.Graph, to: torch.fx.Graph) -> None:
+    to.set_codegen(graph._codegen)
 
 
 def is_erased(node: torch.fx.Node) -> bool:

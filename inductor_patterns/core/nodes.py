@@ -1,12 +1,13 @@
 """Reads and edits the joint graph, whose nodes carry fake tensors."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from . import compat, reasons
@@ -17,6 +18,8 @@ fastops = torch.ops.fastops
 
 CAST = torch.ops.prims.convert_element_type.default
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+# The second is the size that torch's own heuristics assume.
+_IMPLAUSIBLE_SIZE, _UNKNOWN_SIZE = 2**40, 8192
 
 # `call(op, *args)` adds a node to the graph, and returns it.
 Call = Callable[..., Node]
@@ -47,6 +50,14 @@ def is_view(node: Node) -> bool:
 def base(node: Node) -> Node:
     """The node that owns the memory of `node`."""
     return base(source(node)) if is_view(node) else node
+
+
+def is_kernel(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) == "fastops"
+
+
+def results(graph: Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
 
 def is_tangent(node: Node) -> bool:
@@ -164,6 +175,24 @@ def hint(size: int | torch.SymInt) -> int | None:
     found = size if isinstance(size, int) else getattr(size.node, "hint", None)
     # The ragged size of a nested tensor has no hint, or one that is no number.
     return found if isinstance(found, int) else None
+
+
+def likely_size(size: int | torch.SymInt) -> int:
+    """The hint. Where data decide, the most that it can be, if that is known."""
+    if (found := hint(size)) is not None:
+        return found
+    is_ragged = size.node.is_nested_int()  # type: ignore[union-attr]
+    bound = math.inf if is_ragged else compat.upper_bound(size)
+    return int(bound) if bound < _IMPLAUSIBLE_SIZE else _UNKNOWN_SIZE
+
+
+def likely_bytes(tensors: Any) -> int:
+    """Of a tensor, or of the largest in a tuple."""
+    if isinstance(tensors, tuple | list):
+        return max(map(likely_bytes, tensors), default=0)
+    if not isinstance(tensors, Tensor):
+        return 0
+    return math.prod(map(likely_size, tensors.shape)) * tensors.itemsize
 
 
 def hinted_shape(tensor: Tensor) -> list[int] | None:

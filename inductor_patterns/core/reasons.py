@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+NO_ADVICE = "nothing to do"
+
 
 class Reason(NamedTuple):
     why: str
-    advice: str = "nothing to do"
+    advice: str = NO_ADVICE
 
 
 class Invalid(Exception):
@@ -16,9 +18,15 @@ class Invalid(Exception):
         self.reason = reason
 
 
-# The graph would not gain.
+# The rewrite would not pay.
 AS_FAST = Reason("Inductor's own kernel is as fast")
-TOO_SMALL = Reason("too small to repay a separate call", "compile it first at its usual size")
+UNMEASURED = Reason(
+    "its gain has not been measured on this kind of device",
+    "run `python -m fastops bench calibrate` once",
+)
+TOO_SMALL = Reason("too small to repay a separate call")
+TOO_SMALL_YET = Reason("too small so far; a much larger batch will compile the graph again")
+HOST_BOUND = Reason("the step waits for the host, and this adds to its work", "use a larger batch")
 SIZED_BY_DATA = Reason("its size depends on the data", "call the fastops op if it is large")
 FUSED_WITH_INPUT = Reason("Inductor fuses it with what computes its input")
 FUSED_WITH_USER = Reason("Inductor fuses it into what follows, and need not store it")
@@ -31,8 +39,11 @@ ATOMICS_AS_FAST = Reason(
 )
 ADDS_IN_PLACE = Reason("stock adds to the few rows in place")
 PADDED_LOGITS = Reason("Inductor pads the logits for their matmuls, and overwrites them")
-OVERWRITES_PRODUCT = Reason("Inductor overwrites the matmul's result, and maps no new memory")
 FEW_LOGITS = Reason("its logits take little memory")
+MANY_WEIGHTS = Reason(
+    "chunks would pass over the weights more than they save on the logits",
+    "call fastops.linear_cross_entropy to trade that time for memory",
+)
 FOURTH_MATMUL = Reason(
     "a gradient for each row costs a fourth matmul",
     "call fastops.linear_cross_entropy to trade that time for memory",
@@ -41,6 +52,8 @@ MANY_HEADS = Reason(
     "each use of the layer would hold a gradient that is larger than its logits",
     "join the batches, and call the layer once",
 )
+STORES_LARGE = Reason("it would store a large tensor that Inductor keeps in registers")
+RAISES_PEAK = Reason("the step would need more memory", "call the fastops op to trade it for time")
 SAVES_A_COPY = Reason(
     "its backward would need a copy of an input or output that the program is free to edit"
 )
@@ -51,6 +64,10 @@ VARYING_SCALE = Reason(
     "each new value of the scale would cause a recompile", "scale the layer's input instead"
 )
 PART_NEEDED = Reason("its intermediate result is used elsewhere", "call the fastops op")
+HAS_POLICY = Reason(
+    "a selective checkpoint's policy decides what is saved", "leave the loss out of the checkpoint"
+)
+NO_KERNELS = Reason("fastops has no kernels for this GPU")
 FORWARD_MODE = Reason("the graph uses forward-mode AD")
 TRANSFORMED = Reason("it is inside a transform of torch.func")
 NOT_PLAIN = Reason("it is a tensor subclass, or not dense", "give it plain, dense tensors")

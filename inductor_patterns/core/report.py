@@ -1,9 +1,8 @@
 """Reports what the rules made of each match, to the log and to `fastops.explain`."""
 
 import contextlib
+import functools
 import logging
-import os
-import re
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -14,11 +13,8 @@ import torch
 
 _log = logging.getLogger("fastops")
 _collected: ContextVar[list["Decision"] | None] = ContextVar("decisions", default=None)
+_held: ContextVar[list["Decision"] | None] = ContextVar("held", default=None)
 _warned: set[str] = set()
-
-_FRAME = re.compile(r'File "(.+)", line (\d+), in ')
-_FASTOPS = Path(__file__).parents[2] / "fastops"
-_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, _FASTOPS))
 
 
 class Decision(NamedTuple):
@@ -31,41 +27,48 @@ class Decision(NamedTuple):
     fired: bool
     reason: str | None = None
     advice: str | None = None
+    module: str | None = None  # as `named_modules` gives it
+    direction: str = "forward"  # or "backward"
 
-    def cells(self) -> tuple[str, str, str, str, str]:
+    @property
+    def source(self) -> str:
+        return f"{Path(self.file).name}:{self.line}" if self.file else "?"
+
+    @property
+    def tensor(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
-        return (
-            f"{Path(self.file).name}:{self.line}" if self.file else "?",
-            self.match,
-            "fired" if self.fired else "declined",
-            f"{self.dtype}[{sizes}]".removeprefix("torch.") if self.dtype else "?",
-            "" if self.fired else f"{self.reason}: {self.advice}",
-        )
+        return f"{self.dtype}[{sizes}]".removeprefix("torch.") if self.dtype else "?"
+
+    @property
+    def outcome(self) -> str:
+        return "fired" if self.fired else "declined"
 
     def __str__(self) -> str:
-        return "{}: {} {} on {}: {}".format(*self.cells()).removesuffix(": ")
-
-
-def locate(stack_trace: str | None) -> tuple[str | None, int | None]:
-    """The innermost frame outside torch. A model of torch's own modules may have none."""
-    frames = [(file, int(line)) for file, line in _FRAME.findall(stack_trace or "")]
-    frames = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
-    return frames[-1] if frames else (None, None)
+        place = f"{self.source} ({self.module})" if self.module else self.source
+        line = f"{place}: {self.match} {self.outcome} on {self.tensor} in the {self.direction}"
+        return line if self.fired else f"{line}: {self.reason}: {self.advice}"
 
 
 def add(decision: Decision) -> None:
+    if (held := _held.get()) is not None:
+        return held.append(decision)
     _log.info("%s", decision)
     if (collected := _collected.get()) is not None:
         collected.append(decision)
 
 
 @contextlib.contextmanager
-def collecting(into: list[Decision]) -> Iterator[None]:
-    token = _collected.set(into)
+def _setting(variable: ContextVar[list[Decision] | None], to: list[Decision]) -> Iterator[None]:
+    token = variable.set(to)
     try:
         yield
     finally:
-        _collected.reset(token)
+        variable.reset(token)
+
+
+collecting = functools.partial(_setting, _collected)
+# For an attempt that may be thrown away.
+holding_back = functools.partial(_setting, _held)
 
 
 def is_wanted() -> bool:

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from . import nodes
 from .compat import MULTIPLE, CallFunction, CallFunctionVarArgs, KeywordArg, Match, PatternExpr
+from .cost import Estimate
 from .reasons import Reason
 
 # A pattern for one call. Users are counted once, over the whole match, by `nodes.check_sealed`.
@@ -30,24 +31,32 @@ def reductions(reduce: Any, operand: PatternExpr) -> Iterator[PatternExpr]:
 class Stage(enum.Enum):
     PRE_GRAD = "as the user wrote it; a rewrite here changes the backward too"
     JOINT = "forward and backward in ATen ops, after attention fusion and before partitioning"
+    SPLIT = "the forward or the backward alone, once the partitioner has chosen what to save"
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """A valid rewrite of one match."""
+    """A legal rewrite of one match."""
 
     operand: Tensor  # a fake tensor, for the log
     apply: Callable[[], object]
-    reason: Reason | None = None  # why the graph would not gain
+    cost: Estimate | Reason | None = None  # or why it cannot pay; None if there is nothing to weigh
+    reads: Node | None = None  # the kernel's first operand, by which memory may veto it
+    # Where stock's result is wrong, the rewrite without kernels that is made if this one is not.
+    required: Callable[[], object] | None = None
     otherwise: Callable[[], object] | None = None  # what declining takes
     is_reported: bool = True  # if not, another match tells that the rule fired
 
 
 def replacing(
-    result: Node, build: Callable[[nodes.Call], Node], operand: Node, reason: Reason | None = None
+    result: Node,
+    build: Callable[[nodes.Call], Node],
+    operand: Node,
+    cost: Estimate | Reason | None = None,
 ) -> Proposal:
     """Proposes to replace `result` by `build(call)`, where `call(op, *args)` adds a node."""
-    return Proposal(nodes.value(operand), lambda: nodes.replace(result, build), reason)
+    apply = functools.partial(nodes.replace, result, build)
+    return Proposal(nodes.value(operand), apply, cost, operand if cost else None)
 
 
 # It must leave the graph alone. It returns None for a match that is something else, and raises
@@ -69,7 +78,6 @@ class Rewrite:
 class Rule:
     order: int  # lower goes first
     example: Callable[[Tensor, Tensor], Tensor]  # of a square matrix and an index; the tests run it
-    calls_kernels: bool = True
     rewrites: list[Rewrite] = field(default_factory=list)
 
     def rewrite(self, title: str, patterns: Iterable[PatternExpr], **options: Any) -> Decorator:

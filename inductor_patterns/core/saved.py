@@ -6,7 +6,8 @@ joint graph from before the rules. The rewritten graph then saves no others. It 
 backward overwrite what it saved only if stock's does, since that forbids `retain_graph`.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
@@ -27,16 +28,12 @@ Place = str | int
 # In the `meta` of a forward whose saved tensors the backward must not overwrite.
 KEEPS_SAVED = "fastops_keeps_saved"
 
-_current: ContextVar["_Stock | None"] = ContextVar("stock", default=None)
-
-
-def _results(graph: Graph) -> list[Any]:
-    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+_current: ContextVar["Stock | None"] = ContextVar("stock", default=None)
 
 
 def _places(node: Node, outputs: int) -> set[Place]:
     """Where the program can reach the memory of `node`."""
-    owner, results = base(node), _results(node.graph)[:outputs]
+    owner, results = base(node), nodes.results(node.graph)[:outputs]
     returned = {i for i, out in enumerate(results) if isinstance(out, Node) and base(out) is owner}
     is_input = owner.op == "placeholder" and not nodes.is_tangent(owner)
     return {owner.name, *returned} if is_input else {*returned}
@@ -45,7 +42,7 @@ def _places(node: Node, outputs: int) -> set[Place]:
 def _saved(forward: GraphModule, outputs: int) -> dict[Node, set[Place]]:
     return {
         node: _places(node, outputs)
-        for node in _results(forward.graph)[outputs:]
+        for node in nodes.results(forward.graph)[outputs:]
         if isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)
     }
 
@@ -56,35 +53,49 @@ def choose(either: Node, ours: bool) -> None:
     nodes.replace(either, lambda call: sides[0 if ours else 1])
 
 
-class _Stock:
-    """What the partitioner makes of a joint graph without the rules."""
+def _copy(module: GraphModule) -> GraphModule:
+    graph, output = Graph(), module.graph.output_node()
+    graph.output(graph.graph_copy(module.graph, {})).meta = dict(output.meta)
+    compat.copy_signature(module.graph, graph)
+    copied = GraphModule(module, graph)
+    copied.meta.update(module.meta)
+    return copied
 
-    def __init__(self, joint: GraphModule, partition: Partition, outputs: int) -> None:
-        self.outputs = outputs
-        self._joint, self._partition = joint, partition
+
+class Stock:
+    """What becomes of a joint graph without the rules. One without a backward has no `partition`.
+
+    The first `outputs` results of `joint` are those of the forward.
+    """
+
+    def __init__(
+        self, joint: GraphModule, partition: Partition | None = None, outputs: int = 0
+    ) -> None:
+        self.joint, self.partition, self.outputs = joint, partition, outputs
         self._original: GraphModule | None = None
 
     @property
-    def is_rewritten(self) -> bool:
+    def is_remembered(self) -> bool:
         return self._original is not None
 
     def remember(self) -> GraphModule:
-        if self._original is None:
-            graph, output = Graph(), self._joint.graph.output_node()
-            graph.output(graph.graph_copy(self._joint.graph, {})).meta = dict(output.meta)
-            self._original = GraphModule(self._joint, graph)
-            self._original.meta.update(self._joint.meta)
+        self._original = self._original or _copy(self.joint)
         return self._original
 
+    def copy(self) -> GraphModule:
+        return _copy(self.remember())
+
     @cached_property
-    def graphs(self) -> tuple[GraphModule, GraphModule]:
-        joint = self.remember()
+    def graphs(self) -> Sequence[GraphModule]:
+        joint = self.copy()
         for either in joint.graph.find_nodes(op="call_function", target=fastops._either.default):
             choose(either, ours=False)
+        if self.partition is None:
+            return [joint]
         _untag_tuples(joint.graph)
         # Other ranks may have no reason to ask, and would never answer.
         with compat.autograd_config.patch(_sync_decision_cross_ranks=False):
-            return self._partition(joint)
+            return self.partition(joint)
 
     @cached_property
     def saved(self) -> list[set[Place]]:
@@ -92,6 +103,15 @@ class _Stock:
 
     def allows(self, places: set[Place]) -> bool:
         return not places or places <= set().union(*self.saved)
+
+
+@contextlib.contextmanager
+def comparing_with(stock: Stock) -> Iterator[None]:
+    token = _current.set(stock)
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 def before_rewrite() -> None:
@@ -102,14 +122,13 @@ def before_rewrite() -> None:
 def may_save(node: Node) -> bool:
     """Whether the backward may read `node`. If not, it would be given a copy."""
     stock = _current.get()
-    return stock is None or stock.allows(_places(node, stock.outputs))
+    return stock is None or not stock.partition or stock.allows(_places(node, stock.outputs))
 
 
 def _untag_tuples(graph: Graph) -> None:
     """The partitioner cannot save a tuple, nor recompute an item without the tuple."""
     for node in graph.nodes:
-        is_ours = getattr(node.target, "namespace", None) == "fastops"
-        if is_ours and isinstance(node.meta.get("val"), tuple | list):
+        if nodes.is_kernel(node) and isinstance(node.meta.get("val"), tuple | list):
             if node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
                 node.meta["recompute"] = CheckpointPolicy.PREFER_SAVE
             for item in node.users:
@@ -135,7 +154,7 @@ def _save_copy(node: Node, backward: GraphModule, outputs: int) -> None:
     while place.op == "placeholder":
         place = place.next
     copied = nodes.caller_before(place)(aten.clone.default, node)
-    results = _results(graph)
+    results = nodes.results(graph)
     results[outputs:] = [copied if result is node else result for result in results[outputs:]]
     graph.output_node().args = (tuple(results),)
     for argument in backward.graph.find_nodes(op="placeholder"):
@@ -143,17 +162,13 @@ def _save_copy(node: Node, backward: GraphModule, outputs: int) -> None:
             argument.meta = {**argument.meta, "val": value(copied)}
 
 
-def rewrite_and_partition(
-    joint: GraphModule, rewrite: Callable[[Graph], None], partition: Partition, outputs: int
-) -> tuple[GraphModule, GraphModule]:
-    """The first `outputs` results of `joint` are those of the forward."""
-    token = _current.set(stock := _Stock(joint, partition, outputs))
-    try:
-        rewrite(joint.graph)
-    finally:
-        _current.reset(token)
+def split(stock: Stock, joint: GraphModule) -> Sequence[GraphModule]:
+    """Partitions a graph that the rules have been through."""
+    partition, outputs = stock.partition, stock.outputs
+    if partition is None:
+        return [joint]
     _untag_tuples(joint.graph)
-    if not stock.is_rewritten:
+    if not stock.is_remembered:
         return partition(joint)
 
     try:

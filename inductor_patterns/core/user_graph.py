@@ -33,7 +33,9 @@ def constant(number: Any) -> int | float | None:
 
 
 def varies(number: Any) -> bool:
-    is_symbolic = isinstance(example(number), torch.SymInt | torch.SymFloat)
+    is_symbolic = isinstance(
+        example(number) if isinstance(number, Node) else number, torch.SymInt | torch.SymFloat
+    )
     return is_symbolic and constant(number) is None
 
 
@@ -125,6 +127,12 @@ def grad_mode_changes(first: Node, last: Node) -> bool:
 def check_no_tangents(graph: Graph) -> None:
     if compat.MAKE_DUAL in _calls(graph.nodes):
         raise Invalid(reasons.FORWARD_MODE)
+
+
+def check_no_policy(graph: Graph) -> None:
+    """A policy chooses among the ops that it is shown, and may count them."""
+    if graph.owning_module is not None and compat.CHECKPOINT_POLICY in graph.owning_module.meta:
+        raise Invalid(reasons.HAS_POLICY)
 
 
 def check_plain(*tensors: Tensor) -> None:

@@ -1,1 +1,1 @@
-"""Estimates whether a rewrite makes the whole graph faster."""
+"""Estimates what a rewrite does to the time and the memory of the whole graph."""

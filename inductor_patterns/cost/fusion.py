@@ -6,10 +6,36 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.fx import Node
 
-from ..core.compat import OpOverload, fallbacks
-from ..core.nodes import CAST, HALF_DTYPES, aten, hint, is_backward, is_view, source, value
+from ..core import compat
+from ..core.nodes import (
+    CAST,
+    HALF_DTYPES,
+    aten,
+    hint,
+    is_backward,
+    is_view,
+    likely_bytes,
+    source,
+    value,
+)
 
 _MATMULS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+_PUTS = (aten.index_put, aten._unsafe_index_put, aten._unsafe_masked_index_put_accumulate)
+_ROW_WISE = (aten.scatter_add, aten.scatter_reduce)
+_SCATTERS = (*_PUTS, *_ROW_WISE, aten.scatter, aten.index_add)
+
+
+def calls(node: Node, packets: Sequence[object]) -> bool:
+    return isinstance(node.target, compat.OpOverload) and node.target.overloadpacket in packets
+
+
+def is_scatter(node: Node) -> bool:
+    return calls(node, _SCATTERS)
+
+
+def is_reduction(node: Node) -> bool:
+    tags = node.target.tags if isinstance(node.target, compat.OpOverload) else ()
+    return torch.Tag.reduction in tags or calls(node, (aten.cumsum, torch.ops.prims.var))
 
 
 def _is_view(node: Node) -> bool:
@@ -17,33 +43,46 @@ def _is_view(node: Node) -> bool:
     return node.target is operator.getitem or is_view(node)
 
 
-def _is_matmul(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target.overloadpacket in _MATMULS
+def _scatters_through_aten(node: Node) -> bool:
+    dtype, device = value(node).dtype, value(node).device.type
+    if calls(node, _ROW_WISE):
+        reduction = "sum" if calls(node, [aten.scatter_add]) else node.args[4]
+        op = aten.scatter_reduce_.two
+        return compat.use_scatter_fallback(op, reduction, dtype, dtype, device, True)
+    adds = calls(node, _PUTS) and node.args[3:] not in ((), (False,))
+    has_no_atomics = adds and compat.lacks_atomic_add(dtype)
+    return has_no_atomics or torch.are_deterministic_algorithms_enabled()
 
 
-def _is_opaque(node: Node) -> bool:
+def is_opaque(node: Node) -> bool:
     """Whether Inductor calls `node` as it is, with operands and result in memory."""
     target = node.target
-    if not isinstance(target, OpOverload):
-        return node.op != "call_function"
-    return target.namespace not in ("aten", "prims") or _is_matmul(node) or target in fallbacks
+    if not isinstance(target, compat.OpOverload):
+        return node.op != "call_function" or isinstance(target, compat.HigherOrderOperator)
+    if is_scatter(node) and target is not aten.index_add.default:  # which is left only to ATen
+        return _scatters_through_aten(node)
+    is_foreign = target.namespace not in ("aten", "prims")
+    return is_foreign or calls(node, (*_MATMULS, aten.index_add)) or target in compat.fallbacks
 
 
-def _readers(node: Node) -> Iterator[Node]:
-    """The users of `node`, looking through views."""
+def readers(node: Node) -> Iterator[Node]:
+    """The users that need more of `node` than its sizes, looking through views."""
     for user in node.users:
-        yield from _readers(user) if _is_view(user) else [user]
+        if _is_view(user):
+            yield from readers(user)
+        elif not isinstance(user.meta.get("val"), torch.SymInt):
+            yield user
 
 
 def is_stored(node: Node) -> bool:
-    return any(map(_is_opaque, _readers(node)))
+    return any(map(is_opaque, readers(node)))
 
 
 def is_read_unrounded(node: Node) -> bool:
     """Whether Inductor may hand the 16-bit `node` to a fused op in float32, before it overflows."""
     return value(node).dtype in HALF_DTYPES and any(
-        not _is_opaque(reader) and is_backward(reader) == is_backward(node)
-        for reader in _readers(node)
+        not is_opaque(reader) and is_backward(reader) == is_backward(node)
+        for reader in readers(node)
     )
 
 
@@ -55,7 +94,28 @@ def producer(node: Node) -> Node:
 def is_in_memory(node: Node) -> bool:
     node = producer(node)
     # A convolution's result is in memory, but in a layout that Inductor has yet to choose.
-    return node.target is not aten.convolution.default and (_is_opaque(node) or is_stored(node))
+    is_written = is_opaque(node) or is_scatter(node) or is_stored(node)
+    return node.target is not aten.convolution.default and is_written
+
+
+def is_expansion(node: Node, result: Node | None = None) -> bool:
+    """Whether `node` is larger than `result`, and than every stored tensor that it is made from.
+
+    Gathered rows, broadcast operands and widened copies are. Inductor keeps them in registers.
+    """
+    size, seen, todo = likely_bytes(producer(node).meta.get("val")), set(), [producer(node)]
+    while todo:
+        if (current := todo.pop()) in seen:
+            continue
+        seen.add(current)
+        is_source = (
+            calls(current, [aten.convolution]) or is_reduction(current) or is_scatter(current)
+        )
+        if not (is_source or (current is not producer(node) and is_in_memory(current))):
+            todo += map(producer, current.all_input_nodes)
+        elif likely_bytes(current.meta.get("val")) >= size:
+            return False
+    return result is None or size > likely_bytes(value(result))
 
 
 def _is_cast_for(node: Node, own: Sequence[Node]) -> bool:
@@ -66,21 +126,20 @@ def has_neighbour(x: Node, own: Sequence[Node]) -> bool:
     """Whether a kernel of Inductor's writes or reads `x` in the same pass, forward or backward."""
     origin = producer(x)
     return any(
-        not _is_opaque(node)
+        not is_opaque(node)
         and isinstance(node.meta.get("val"), torch.Tensor)
         and is_backward(node) == is_backward(own[0])
         and node not in own
         and (node is origin or not _is_cast_for(node, own))
-        for node in (origin, *_readers(origin))
+        for node in (origin, *readers(origin))
     )
 
 
-def is_spent_product(x: Node, own: Sequence[Node]) -> bool:
-    """Whether `x` is a matmul's result that only `own` reads, so that Inductor can overwrite it."""
+def is_spent(x: Node, own: Sequence[Node]) -> bool:
+    """Whether the graph makes `x`, and only `own` reads it, so that it can be overwritten."""
     origin = producer(x)
-    return _is_matmul(origin) and all(
-        node in own or node.target is aten.sym_size.int or _is_cast_for(node, own)
-        for node in _readers(origin)
+    return origin.op == "call_function" and all(
+        node in own or _is_cast_for(node, own) for node in readers(origin)
     )
 
 
@@ -91,10 +150,10 @@ def is_ragged(tensor: torch.Tensor) -> bool:
 
 
 def needs_padded_rows(node: Node) -> bool:
-    return is_ragged(value(node)) and any(map(_is_matmul, _readers(node)))
+    return is_ragged(value(node)) and any(calls(reader, _MATMULS) for reader in readers(node))
 
 
 def is_better_made_by_inductor(node: Node) -> bool:
     """Whether Inductor would keep `node` in registers, or store it in a layout of its choice."""
-    feeds_convolution = any(r.target is aten.convolution_backward.default for r in _readers(node))
+    feeds_convolution = any(r.target is aten.convolution_backward.default for r in readers(node))
     return not is_stored(node) or needs_padded_rows(node) or feeds_convolution

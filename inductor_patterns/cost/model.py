@@ -1,110 +1,152 @@
-"""Decides whether a graph gains by calling a kernel that Inductor cannot fuse with its neighbours.
+"""Decides whether a rewrite pays, by one formula for the time of a step:
 
-A rule states its gain in copy times: multiples of the time to copy the bytes that the op must
-touch. The gains were measured on an H100 and on x86 cores, on the benchmark's cases and shapes
-around them.
+    device = copy times x bytes / bandwidth + flops / rate
+    host   = calls x the cost of one
+    wall   = max(device, host) on a GPU, and their sum on the CPU
+
+A rewrite must win more on the device than it adds on the host. And on a slow host, all the rewrites
+of a graph together must leave its wall time within an allowance.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import cached_property
 
 import torch
-from torch.fx import Node
+from torch import Tensor
+from torch.fx import Graph, Node
 
-from ..core import reasons
-from ..core.compat import parallel_num_threads
-from ..core.nodes import aten, hint, hinted_shape, value
+from ..core import compat, reasons, user_graph
+from ..core.cost import Cost, Estimate
+from ..core.nodes import hint, likely_bytes, likely_size
 from ..core.reasons import Reason
-from .fusion import has_neighbour, is_in_memory, is_stored, needs_padded_rows, producer
+from ..core.user_graph import example
+from .fusion import is_opaque
+from .hardware import Hardware, hardware
 
-# From this size on, malloc maps fresh pages for every result. We ask for huge ones; Inductor not.
-FRESH_PAGES = 32 << 20
+_ALLOWANCE = 0.015  # for each of the two stages
+_SLOW_HOST = 2  # times the table's
+_NOISE = 0.05  # of a table's times
+_GROWTHS = [2**doublings for doublings in range(2, 17)]
+# From this size on, malloc maps fresh pages for every tensor.
+_ALWAYS_MAPPED = 32 << 20
 
-
-class _Device(NamedTuple):
-    bytes_per_us: float
-    least_gain_us: float  # covers the host's cost of one more call
-
-
-DEVICES = {"cuda": _Device(3e6, 10), "cpu": _Device(4e4, 40)}
-
-
-class Shape(NamedTuple):
-    """A reduction as the kernels see it, at the sizes being compiled."""
-
-    outer: int
-    n: int
-    inner: int
-    stride: int  # the smallest among the reduced axes
-    dtype: torch.dtype
-    device: str
-    has_spare_buffer: bool  # Inductor could write the result over an input
-
-    @property
-    def bytes(self) -> int:
-        return self.outer * self.n * self.inner * self.dtype.itemsize
+# Where each has its first matrix.
+_MATMULS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 
 
-# The copy times by which our kernel beats Inductor's, when each stands alone. Zero if it does not.
-Gain = Callable[[Shape], float]
+def kernel_us(device: Hardware, size: float, kernel: str, *shape: float) -> tuple[float, float]:
+    """Stock's time and ours, on `size` bytes. Where nothing was measured, neither is ahead."""
+    measured = device.copy_times(kernel, *shape)
+    stock, ours = (measured[0] * (1 - _NOISE), measured[1]) if measured else (1, 1)
+    return stock * size / device.bytes_per_us, ours * size / device.bytes_per_us
 
 
-def has_tall_columns(shape: Shape) -> bool:
-    """On the CPU Inductor walks down each column, which is slow once those outgrow the caches."""
-    # Rows a multiple of 1 KiB apart compete for a few of the cache's sets.
-    evicts_itself = shape.n >= 2048 or shape.stride * shape.dtype.itemsize % 1024 == 0
-    least_mib = min(2 * parallel_num_threads(), 8) if evicts_itself else 16
-    return shape.n >= 256 and shape.bytes >= least_mib << 20
+def mapping_us(device: Hardware, size: float, is_ours: bool = False) -> float:
+    """For a new tensor. Ours ask for huge pages, which save at least half where they are had."""
+    return size * device.mapping_us_per_byte / (1 + is_ours) if size >= _ALWAYS_MAPPED else 0
 
 
-def _bytes(node: Node) -> int:
-    return math.prod(hint(size) or 0 for size in value(node).shape) * value(node).element_size()
+def storing_us(device: Hardware, size: float) -> float:
+    """For a tensor that is written and read back, where it could have stayed in registers."""
+    return 2 * size / device.bytes_per_us + mapping_us(device, size)
 
 
-def takes_fresh_pages(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and (hint(tensor.numel()) or 0) * tensor.itemsize >= FRESH_PAGES
+def grown(size: int | torch.SymInt, growth: int) -> int:
+    return likely_size(size) * (growth if _varies(size) else 1)
 
 
-def reason_to_decline(
-    inputs: Sequence[Node],
-    dims: Sequence[int],
-    result: Node,
-    gain: Gain,
-    read_only: Sequence[Node] = (),
-) -> Reason | None:
-    """Why the graph would not gain, if it would not.
+def as_fast(device: Hardware, reason: Reason = reasons.AS_FAST) -> Reason:
+    return reasons.UNMEASURED if device.kernels is None else reason
 
-    `read_only` holds the nodes of an op that does little but read its input. Inductor can do that
-    on the way, in any kernel that reads or writes the same tensor.
-    """
-    x = value(inputs[0])
-    if (sizes := hinted_shape(x)) is None:
-        return reasons.SIZED_BY_DATA
-    n = math.prod(sizes[dim] for dim in dims)
-    inner = math.prod(sizes[dims[-1] + 1 :])
-    outer = math.prod(sizes) // max(n * inner, 1)
-    stride = min((hint(x.stride(dim)) or 0 for dim in dims if sizes[dim] > 1), default=1)
-    spare = producer(inputs[0]).op == "call_function"
-    device = DEVICES[x.device.type]
-    least_gain = device.least_gain_us * device.bytes_per_us
 
-    copy_times = gain(Shape(outer, n, inner, stride, x.dtype, x.device.type, spare))
-    saved = copy_times * sum(map(_bytes, (*inputs, result)))
-    if not copy_times:
-        return reasons.AS_FAST
-    if saved < least_gain:
-        return reasons.TOO_SMALL
-    if not is_stored(result) and 8 * _bytes(result) > _bytes(inputs[0]):
-        return reasons.FUSED_WITH_USER
-    if needs_padded_rows(result):
-        return reasons.NEEDS_PADDING
-    # What Inductor would have kept in registers must now be written, and read back.
-    unfused = [node for node in inputs if not is_in_memory(node)]
-    transposes = any(node.target is aten.clone.default for node in unfused)
-    if transposes or saved - 2 * sum(map(_bytes, unfused)) < least_gain:
-        return reasons.FUSED_WITH_INPUT
-    is_shared = read_only and has_neighbour(inputs[0], read_only)
-    if is_shared and saved - _bytes(inputs[0]) < least_gain:
-        return reasons.SHARES_ITS_PASS
-    return None
+def _varies(size: int | torch.SymInt) -> bool:
+    return user_graph.varies(size) and hint(size) is not None
+
+
+def _flops(node: Node) -> float:
+    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    if name not in _MATMULS or len(node.args) <= _MATMULS[name]:
+        return 0
+    first, result = example(node.args[_MATMULS[name]]), example(node)
+    if not (isinstance(first, Tensor) and first.dim() and isinstance(result, Tensor)):
+        return 0
+    return 2 * likely_size(first.size(-1)) * math.prod(map(likely_size, result.shape))
+
+
+class Step:
+    """The time of a whole graph, and what the rewrites so far have done to it."""
+
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self._graph, self._device = graph, hardware(device)
+        self._regions_us = self._gain_us = self._added_host_us = 0.0
+
+    @cached_property
+    def _around(self) -> tuple[float, float]:
+        """A low estimate of the device's and the host's time, from the calls that do not fuse."""
+        device_us, launches = 0.0, 0.0
+        for node in self._graph.nodes:
+            is_traced = isinstance(node.target, compat.OpOverload)
+            if (flops := _flops(node)) or (is_traced and is_opaque(node)):
+                size = sum(likely_bytes(example(n)) for n in (node, *node.all_input_nodes))
+                us = max(flops / self._device.flops_per_us, size / self._device.bytes_per_us)
+                # Before autograd, a matmul stands for those of its gradients too.
+                repeats = 3 if not is_traced and example(node).requires_grad else 1
+                device_us += repeats * us
+                launches += repeats * 2  # about one fused kernel follows each
+        return device_us, (launches + 1) * self._device.host_us["inductor"]
+
+    def _wall_us(self, device_us: float, host_us: float) -> float:
+        host_us *= _SLOW_HOST
+        return max(device_us, host_us) if self._device.is_gpu else device_us + host_us
+
+    def _can_afford(self, cost: Cost) -> bool:
+        device_us, host_us = self._around
+        device_us += self._regions_us + cost.stock_us
+        after = self._wall_us(
+            device_us - self._gain_us - cost.gain_us, host_us + self._added_host_us + cost.host_us
+        )
+        return after <= self._wall_us(device_us, host_us) * (1 + _ALLOWANCE)
+
+    def _reason(self, cost: Cost) -> Reason | None:
+        if cost.saves_memory and self._can_afford(cost):
+            return None
+        gain_us = cost.stock_us - cost.our_us
+        if gain_us <= 0:
+            return cost.reason
+        for us, reason in cost.penalties:
+            if (gain_us := gain_us - us) <= 0:
+                return reason
+        if gain_us <= cost.host_us:
+            return reasons.TOO_SMALL
+        return None if self._can_afford(cost) else reasons.HOST_BOUND
+
+    def _growth_that_pays(self, estimate: Estimate, count: int | torch.SymInt) -> int | None:
+        """By so much that it surely does, and within the sizes that the graph can be given."""
+        for growth in _GROWTHS if _varies(count) else ():
+            if grown(count, growth) > compat.upper_bound(count):
+                break
+            cost = estimate(growth)
+            if cost.gain_us > 2 * _SLOW_HOST * max(cost.host_us, 0):
+                return growth
+            if cost.saves_memory and cost.gain_us > 0:
+                return growth
+        return None
+
+    def reason_to_decline(self, estimate: Estimate) -> Reason | None:
+        """If there is none, the rewrite counts as made."""
+        cost = estimate(1)
+        if (reason := self._reason(cost)) and (
+            growth := self._growth_that_pays(estimate, cost.count)
+        ):
+            # A small first batch must not decide for good. If the rewrite costs too much now, a
+            # guard has the graph compiled again once a batch is large enough.
+            if self._can_afford(cost) or not compat.may_guard(cost.count):
+                reason = None
+            else:
+                bool(cost.count < grown(cost.count, growth))
+                reason = reasons.TOO_SMALL_YET
+        if reason is None:
+            self._regions_us += cost.stock_us
+            self._gain_us += cost.gain_us
+            self._added_host_us += cost.host_us
+        return reason

@@ -3,8 +3,6 @@
 Adding a bias has no rule: Inductor keeps it in the matmul, or fuses it with what follows.
 """
 
-from functools import partial
-
 import torch
 from torch.fx import Node
 
@@ -12,24 +10,10 @@ from ..core import nodes
 from ..core.compat import KeywordArg, Match
 from ..core.nodes import HALF_DTYPES, Call, aten, fastops, value
 from ..core.rule import Proposal, Rule, reductions, replacing
-from ..cost import fusion, model
+from ..cost import dense, fusion
 
 # It goes last, or it would take the sums of the other rules.
 RULE = Rule(order=1000, example=lambda x, index: x.sum(0))
-
-
-def _gain(kept_stride: int, shape: model.Shape) -> float:
-    half = shape.dtype in HALF_DTYPES
-    if shape.device == "cuda":
-        if shape.stride == 1 or shape.inner % 16 == 0:
-            return 0.0
-        # Inductor loads such rows one element at a time.
-        return 1.0 if shape.inner < 16 else 0.15 * (half and shape.inner % 2)
-    if shape.n < 256:
-        return 0.0
-    if shape.stride == 1:  # channels before pixels
-        return 1.5 if 16 < kept_stride <= 128 and not half else 0.0
-    return 1.5 if shape.stride < 16 or model.has_tall_columns(shape) else 0.0
 
 
 @RULE.rewrite("bias_grad", reductions(aten.sum.dim_IntList, KeywordArg("x")), keywords=("dtype",))
@@ -61,8 +45,7 @@ def _sum(match: Match) -> Proposal | None:
         shape = [1 if axis in dims else -1 for axis in range(rank) if keepdim or axis in kept]
         return call(aten.view.default, total, shape)
 
-    gain = partial(_gain, nodes.hint(value(x).stride(kept[0])) or 0)
-    reason = model.reason_to_decline([x], dims, result, gain, match.nodes)
+    cost = dense.estimate("sum", [x], dims, result, match.nodes)
     return replacing(
-        result, lambda call: nodes.cast(add_up(call), value(result).dtype, call), x, reason
+        result, lambda call: nodes.cast(add_up(call), value(result).dtype, call), x, cost
     )

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import DispatchKeySet, Tensor
 
-from ... import _compat
+from ... import _compat, _gpu
 from . import sharding
 from .arguments import Parameter, opmath_dtype
 
@@ -48,6 +48,8 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callabl
         for arg in args:
             if isinstance(arg, Tensor) and arg.get_device() != device:
                 raise RuntimeError(f"fastops: tensors are on both {x.device} and {arg.device}")
+        if x.is_cuda and not _gpu.has_kernels(device):
+            raise NotImplementedError(f"fastops: {name} cannot run on {x.device}")
         return load()(x, *args)
 
     TRITON_KERNELS[name] = on_cuda
@@ -63,6 +65,12 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callabl
         return on_cpu(x, *args)
 
     return call
+
+
+def define_in_place(family: str, schema: str) -> None:
+    """Given the schema of kernel `_name`, defines `_name_`, which overwrites its first argument."""
+    name, arguments = schema.removesuffix(" -> Tensor").split("(Tensor ", 1)
+    define_kernel(family, f"{name}_(Tensor(a!) {arguments} -> ()", lambda *_: None)
 
 
 def define_composite(schema: str, run: Callable[..., Any], fake: Any = None) -> Any:
@@ -181,7 +189,7 @@ class Operator:
     def __call__(self, *args: Any) -> Tensor:
         """What a public function calls. The dispatcher would be half the cost of a small call."""
         if not torch.compiler.is_compiling() and self._can_skip_dispatcher(args):
-            return (self.run if self.has_kernel(*args) else self.reference)(*self.check(*args))
+            return (self.run if self._runs_kernel(*args) else self.reference)(*self.check(*args))
         args = tuple(map(Parameter.convert, self._parameters, args))
         return self.on_dtensors(*args) if any(map(sharding.is_dtensor, args)) else self.op(*args)
 
@@ -213,13 +221,16 @@ class Operator:
     def on_dtensors(self, *args: Any) -> Tensor:
         return sharding.completed(self.op(*sharding.as_dtensors(args)))
 
+    def _runs_kernel(self, x: Tensor, *args: Any) -> bool:
+        return self.has_kernel(x, *args) and (not x.is_cuda or _gpu.has_kernels(x.get_device()))
+
     def _complete(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The dispatcher leaves out the last arguments where they have their default values."""
         return args + self._defaults[len(args) :]
 
     def _on_backend(self, *args: Any) -> Tensor:
         args = self._complete(args)
-        return (self.run if self.has_kernel(*args) else self.reference)(*self.check(*args))
+        return (self.run if self._runs_kernel(*args) else self.reference)(*self.check(*args))
 
     def _on_other_backends(self, *args: Any) -> Tensor:
         for layout in {a.layout for a in args if isinstance(a, Tensor)} - {torch.strided}:
@@ -228,7 +239,7 @@ class Operator:
 
     def _on_fake(self, *args: Any) -> Tensor:
         args = self._complete(args)
-        return (self.fake if self.has_kernel(*args) else self.reference)(*self.check(*args))
+        return (self.fake if self._runs_kernel(*args) else self.reference)(*self.check(*args))
 
     def _on_autocast(self, device: str, *args: Any) -> Tensor:
         torch.set_autocast_enabled(device, False)
@@ -249,7 +260,7 @@ class Operator:
         # `torch.library.register_autograd` would drop tangents silently, fail under
         # `torch.func.grad`, and cost several microseconds when there is nothing to record.
         args = self._complete(args)
-        if _compat.needs_torch_ops() or not self.has_kernel(*args):
+        if _compat.needs_torch_ops() or not self._runs_kernel(*args):
             return self.reference(*self.check(*args))
         if torch.is_grad_enabled() and _compat.any_requires_grad(*args):
             return self._function.apply(keyset, *self.check(*args))

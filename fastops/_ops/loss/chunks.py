@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ... import _gpu
+from ..._imports import when_imported
 from ..core.arguments import opmath_dtype
 from ..core.registry import define_composite
 from .stats import cross_entropy_chunk_, empty_stats
@@ -56,7 +58,7 @@ def _multiply(total: Tensor, a: Tensor, b: Tensor, adds: bool) -> None:
     """Sets `total` to `a @ b`, or adds that to it. It may be float32 where they have 16 bits."""
     if total.dtype == a.dtype:
         total.addmm_(a, b, beta=int(adds))
-    elif total.is_cuda:
+    elif total.is_cuda and (a.dtype == torch.float16 or _gpu.capability(a.get_device()) >= (8, 0)):
         torch.addmm(total, a, b, total.dtype, beta=int(adds), out=total)
     elif a.dtype == torch.float16:  # the CPU has no such matmul, and a float16 product can overflow
         total.addmm_(a.float(), b.float(), beta=int(adds))
@@ -150,4 +152,15 @@ linear_stats = define_composite(
     "-> (Tensor, Tensor, Tensor, Tensor)",
     _run,
     _fake,
+)
+
+
+def _flops(x: Sequence[int], matrix: Sequence[int], *args: Any, **_: Any) -> int:
+    return 2 * x[0] * matrix[0] * matrix[1] * (1 + sum(args[-1][:2]))
+
+
+# Under a memory budget, the partitioner would otherwise take it to be free to run again.
+when_imported(
+    "torch.utils.flop_counter",
+    lambda module: module.register_flop_formula(linear_stats.overloadpacket)(_flops),
 )

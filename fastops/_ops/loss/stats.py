@@ -23,7 +23,7 @@ from .. import bias  # noqa: F401  (for the kernel that sums)
 from ..core import sharding
 from ..core.arguments import check_divisor, check_float, opmath_dtype, shapes_differ
 from ..core.layout import empty_like_first
-from ..core.registry import Operator, define_composite, define_kernel
+from ..core.registry import Operator, define_composite, define_in_place, define_kernel
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -75,6 +75,7 @@ define_kernel(
     lambda x, dim, target, *_: empty_stats(x, target.numel()),
 )
 define_kernel("loss", f"_cross_entropy_backward{_BACKWARD}", empty_like_first)
+define_in_place("loss", f"_cross_entropy_backward{_BACKWARD}")
 define_composite(f"_cross_entropy_backward_pointwise{_BACKWARD}", _pointwise_backward)
 # Given `grad_output`, it also overwrites the logits with their gradient. `scale_and_cap` takes the
 # place of those two numbers where they vary between the calls of a compiled graph.

@@ -5,27 +5,39 @@ import functools
 import importlib.util
 import json
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import bias, index, loss, models, norm, report, softmax
+from . import bias, calibration, index, loss, norm, programs, report, softmax
 from .case import read_table
-from .measure import measure
+from .measure import Result, measure
 
 FAMILIES = {
     module.__name__.rpartition(".")[2]: functools.partial(read_table, module.CASES, module.build)
     for module in (softmax, norm, bias, index, loss)
 }
+_MODELS = ("models", "bystanders")
 _JSON_FORMAT = 1
+
+
+def _positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
+    what.add_argument(
+        "suite",
+        nargs="?",
+        choices=["programs", "calibrate"],
+        help="time whole programs, or measure the cost model's table; default: time the operators",
+    )
     what.add_argument("--family", choices=FAMILIES, help="default: all")
-    what.add_argument("--models", action="store_true", help="whole training steps, in place of ops")
+    what.add_argument("--models", action="store_true", help="the programs that are whole models")
     what.add_argument("--read", metavar="FILE", help="show results that --json wrote, and run none")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
     parser.add_argument(
@@ -38,30 +50,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write the results to FILE too; without FILE, print them in place of the table",
     )
+    parser.add_argument(
+        "--jobs", type=_positive, default=1, metavar="N", help="compile N processes side by side"
+    )
+    parser.add_argument(
+        "--cached", action="store_true", help="reuse Inductor's caches, and report no compile time"
+    )
     parser.add_argument("--chart", metavar="FILE", help="draw the core cases; needs matplotlib")
 
 
-def _measure(options: argparse.Namespace) -> dict[str, Any]:
+def _device(options: argparse.Namespace) -> str:
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("fastops bench: --device cuda, but torch finds no GPU")
-    packages = "torch_geometric", "transformers"
-    if options.models and not all(map(importlib.util.find_spec, packages)):
-        sys.exit("fastops bench: --models needs `pip install torch-geometric transformers`")
-    families = [FAMILIES[options.family]] if options.family else FAMILIES.values()
-    sources: Iterable[Any] = [models.cases] if options.models else families
-    cases = [case for source in sources for case in source(device)]
+    return device
+
+
+def _chosen(cases: list[Any], options: argparse.Namespace) -> list[Any]:
     cases = [case for case in cases if options.match in case.name or options.match == case.group]
     if not cases:
-        sys.exit(f"fastops bench: no case matches {options.match!r} on {device}")
+        sys.exit(f"fastops bench: no case matches {options.match!r} on {_device(options)}")
     if options.chart and not any(case.group == "core" for case in cases):
         sys.exit("fastops bench: --chart draws core cases, and none is chosen")
+    return cases
 
-    results = []
+
+def _measure_ops(options: argparse.Namespace, device: str) -> dict[str, Any]:
+    families = [FAMILIES[options.family]] if options.family else FAMILIES.values()
+    cases = _chosen([case for family in families for case in family(device)], options)
+    results: list[Result] = []
     for number, case in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
-        results.append((models.measure if options.models else measure)(case, device))
-    return {"format": _JSON_FORMAT, "machine": report.machine(device), "results": results}
+        results.append(measure(case, device))
+    return {"results": results}
+
+
+def _measure_programs(options: argparse.Namespace, device: str) -> dict[str, Any]:
+    if not all(map(importlib.util.find_spec, ("torch_geometric", "transformers"))):
+        sys.exit("fastops bench: the programs need `pip install torch-geometric transformers`")
+    chosen = [p for p in programs.load().values() if options.suite or p.group in _MODELS]
+    names = [program.name for program in _chosen(chosen, options)]
+    results = programs.measure(names, device, options.jobs, is_cold=not options.cached)
+    return {
+        "results": [result for result in results if result],
+        "failed": [name for name, result in zip(names, results, strict=True) if not result],
+    }
+
+
+def _measure(options: argparse.Namespace) -> dict[str, Any]:
+    device = _device(options)
+    found = (_measure_programs if options.suite or options.models else _measure_ops)(
+        options, device
+    )
+    return {"format": _JSON_FORMAT, "machine": report.machine(device), **found}
 
 
 def _read(path: str) -> dict[str, Any]:
@@ -78,6 +119,8 @@ def run(options: argparse.Namespace) -> None:
     for path in filter(None, (options.json, options.chart)):
         if not Path(path).parent.is_dir():
             sys.exit(f"fastops bench: {path}: no such folder")
+    if options.suite == "calibrate":
+        return calibration.run(_device(options), options.match, options.jobs)
     if options.chart:
         from . import chart  # now, so that a missing matplotlib does not cost the run
 
@@ -86,8 +129,11 @@ def run(options: argparse.Namespace) -> None:
         print(json.dumps(record, indent=1))
     else:
         print(", ".join(f"{key} {item}" for key, item in record["machine"].items()), end="\n\n")
-        print(report.table(record["results"]))
+        are_programs = any("errors" in result for result in record["results"])
+        print((report.program_table if are_programs else report.table)(record["results"]))
         if options.json:
             Path(options.json).write_text(json.dumps(record, indent=1) + "\n")
     if options.chart:
         chart.draw(record["results"], record["machine"]["name"], options.chart)
+    if failed := record.get("failed"):
+        sys.exit(f"fastops bench: these failed: {'; '.join(failed)}")

@@ -1,7 +1,6 @@
 """Builds the variants of one case, checks their results, and times them."""
 
 import functools
-import gc
 import importlib.util
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import timing
-from ..profiling import compile_variant, kernels_run
+from ..profiling import compile_variant, footprint, kernels_run
 from .case import Case
 
 Variant = Callable[..., Any]  # gives a tensor, or a tuple of gradients
@@ -20,13 +19,20 @@ Variant = Callable[..., Any]  # gives a tensor, or a tuple of gradients
 _TOLERANCES = {2: 4e-3, 4: 1e-6, 8: 1e-14}
 
 
-class Result(TypedDict):
+class _OfPrograms(TypedDict, total=False):
+    device_us: dict[str, float]
+    compile_us: dict[str, float]
+    errors: dict[str, float]
+    matmul_flops: dict[str, int]
+
+
+class Result(_OfPrograms):
     name: str
     group: str
     clock: str
     us: dict[str, float]
     kernels: list[str]  # that the rules put into the compiled graph
-    peak_bytes: dict[str, int]  # on a GPU, of each variant that is not bound by memory
+    peak_bytes: dict[str, int]  # of programs, and of heads on a GPU
 
 
 def _with_backward(forward: Variant) -> Variant:
@@ -107,13 +113,6 @@ def _copies(case: Case, device: str, count: int) -> dict[str, timing.Calls]:
     }
 
 
-def peak_bytes(call: Callable[[], object]) -> int:
-    gc.collect()  # or an earlier case's tensors may count
-    torch.cuda.reset_peak_memory_stats()
-    call()
-    return torch.cuda.max_memory_allocated()
-
-
 def measure(case: Case, device: str) -> Result:
     torch.compiler.reset()
     on_device = device == "cuda" and not case.wall_time
@@ -140,10 +139,8 @@ def measure(case: Case, device: str) -> Result:
         us = timing.device_times(calls) if on_device else timing.wall_times(calls, waits)
         us["floor"] = min(us.pop("copy"), us.pop("negate"))
     elif device == "cuda":
-        peaks = {
-            name: peak_bytes(calls[name][0]) - torch.cuda.memory_allocated() for name in variants
-        }
         us = timing.queued_times({name: calls[name][0] for name in variants}, 4)
+        peaks = {name: footprint(calls[name][0]).peak_bytes for name in variants}
     else:
         us = timing.wall_times(calls)
     return Result(

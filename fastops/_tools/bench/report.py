@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -74,6 +75,37 @@ def table(results: Sequence[Result]) -> str:
         for row in rows[1:]:
             row.append(", ".join(peaks.get(row[0], [])))
 
+    return _markdown(rows)
+
+
+def program_table(results: Sequence[Result]) -> str:
+    """Markdown, with stock's figure and then ours for each measure that was taken.
+
+    A speed-up is in brackets where no kernel of ours ran.
+    """
+    columns: list[tuple[str, str, float, str]] = [
+        ("us", "wall ms", 1e3, ".2f"),
+        ("device_us", "GPU ms", 1e3, ".2f"),
+        ("peak_bytes", "peak MiB", 2**20, ".1f"),
+        ("compile_us", "compile s", 1e6, ".0f"),
+        ("errors", "error", 1, ".0e"),
+    ]
+    columns = [column for column in columns if all(result.get(column[0]) for result in results)]
+    sides = {"stock": "compile", "fastops": "compile+fastops"}
+    rows = [["program", "speed-up", *(f"{side}, {c[1]}" for c in columns for side in sides)]]
+    for result in results:
+        figures: Any = result
+        cells = (
+            format(figures[key][variant] / unit, style)
+            for key, _, unit, style in columns
+            for variant in sides.values()
+        )
+        gain = f"{_ratios(result['us'])['compile gain']:.2f}"
+        rows.append([result["name"], gain if result["kernels"] else f"({gain})", *cells])
+    return _markdown(rows)
+
+
+def _markdown(rows: list[list[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
     return "\n".join(

@@ -17,6 +17,7 @@ from ..launcher import Constants
 from ..math import divide, exp, tanh
 from ..reduce.kernel import load_tile, reduce_streamed
 from ..reducer import LOGSUMEXP, SUM, SUM_EXP, Reducer
+from ..summation import product_over, times
 from .cross_entropy_gradient import coefficients, logit_gradient
 
 _PAD = tl.constexpr(float("-inf"))
@@ -77,9 +78,7 @@ def _optional(pointer):
 
 @triton.jit
 def _setup(args, scalars, view, OP: tl.constexpr, K: tl.constexpr):
-    # Half a dozen roundings lie between a row's statistics and its gradient.
-    WIDE: tl.constexpr = tl.float64 if OP.constants.PRECISE else K.MATH
-    smoothing = tl.full((), scalars[0], WIDE if OP.constants.SMOOTHS else K.MATH)
+    smoothing = tl.full((), scalars[0], K.MATH)
     scale, cap = tl.full((), scalars[1], K.MATH), tl.full((), scalars[2], K.MATH)
     if args[5] is not None:
         scale, cap = tl.load(args[5]).to(K.MATH), tl.load(args[5] + 1).to(K.MATH)
@@ -140,8 +139,7 @@ def _write_stats(state, view, params, OP: tl.constexpr, K: tl.constexpr):
         loss += divide(gaps, tl.cast(view.n, smoothing.dtype)) + smoothed_weight * tl.log(row_sum)
         total_weight += smoothed_weight
     row_max = tl.where(params.is_used, row_max, 0.0)
-    prob_scale = divide(total_weight, row_sum.to(total_weight.dtype))
-    prob_scale = tl.where(params.is_used, prob_scale, 0.0).to(K.MATH)
+    prob_scale = tl.where(params.is_used, divide(total_weight, row_sum), 0.0)
     stats, rows = stats + view.row, tl.cast(view.rows, tl.int64)
     tl.store(stats, tl.where(params.is_used, loss, 0.0), view.mask)
     tl.store(stats + rows, target_weight, view.mask)
@@ -163,17 +161,17 @@ def _prepare(state, view, params, OP: tl.constexpr, K: tl.constexpr):
     if OP.apply is not None:
         if OP.summand is not None:
             tl.debug_barrier()  # `out` is `x`, where another warp may yet have to read the target
-        WIDE: tl.constexpr = tl.float64 if OP.constants.PRECISE else K.MATH
         grad_output, stride, divisor, scale = grads
-        grad = tl.load(grad_output[0] + view.row * stride, params.is_used, 0.0).to(WIDE) * scale
+        grad = tl.load(grad_output[0] + view.row * stride, params.is_used, 0.0).to(K.MATH)
         if OP.constants.SMOOTHS:
             grad = tl.where(view.n > 1, grad, 0.0)  # the terms of a lone class cancel only roughly
-        if len(divisor) > 0:
-            grad = tl.where(params.is_used, grad / tl.load(divisor[0]), 0.0)
+        count = tl.where(params.is_used, tl.load(divisor[0]), 1.0) if len(divisor) > 0 else None
+        # Half a dozen roundings would lie between a row's statistics and its gradient.
+        factor = product_over(grad, scale, count, OP.constants.PRECISE)
         per_class = divide(smoothing, tl.cast(view.n, smoothing.dtype))
-        wide = coefficients(grad, target_weight, prob_scale, smoothing, per_class)
-        more = (classes, place, (wide[0].to(K.MATH), wide[1].to(K.MATH), wide[2].to(K.MATH)))
-        params = _with(params, more)
+        unit = coefficients(1.0, target_weight, prob_scale, smoothing, per_class)
+        of_terms = times(factor, unit[0]), times(factor, unit[1]), times(factor, unit[2])
+        params = _with(params, (classes, place, of_terms))
     return (row_max, prob_scale), params
 
 

@@ -2,24 +2,29 @@
 
 import functools
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from ..checks import as_row, assert_in_range, check_indices, require
-from ..launcher import VECTOR_BYTES, Launch, launch_with_indices, wait_for_previous_kernel
+from ..launcher import (
+    VECTOR_BYTES,
+    Launch,
+    cdiv,
+    launch_with_indices,
+    next_power_of_2,
+    wait_for_previous_kernel,
+)
 from ..segment.csr import index_to_csr
 from ..segment.plan import segment_reduce
 
 __all__ = ["edge_dot", "index_to_csr", "segment_reduce"]
 
 
-@triton.jit(do_not_specialize=["dots", "a_rows", "b_rows"])
+@triton.jit(do_not_specialize=["a_index", "b_index", "dots", "a_rows", "b_rows"])
 def _dot_rows(
-    a, a_index, b, b_index, out, dots, a_rows, b_rows, strides, heads, width: tl.constexpr,
-    DOTS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    a, a_index, b, b_index, out, dots: tl.int64, a_rows: tl.int64, b_rows: tl.int64, strides,
+    heads, width: tl.constexpr, DOTS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     wait_for_previous_kernel(PDL)
     MATH: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
@@ -40,15 +45,13 @@ def _dot_rows(
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    a_shape: torch.Size, b_rows: int, edges: int, strides: tuple[int, int], device: int, *_: object
-) -> Launch:
-    """The last arguments are the rest of what Triton specialises on."""
-    a_rows, heads, width = a_shape
+    heads: int, width: int, strides: tuple[int, int], device: int, *_: object
+) -> tuple[Launch, int]:
+    """With the dots of one program. The last arguments are the rest of Triton's specialisation."""
     columns = min(next_power_of_2(max(width, 1)), 1024)
-    arguments = {"dots": edges * heads, "a_rows": a_rows, "b_rows": b_rows, "strides": strides}
     dots = min(2048 // columns, 256)
-    tile = {"heads": heads, "width": width, "DOTS": dots, "COLUMNS": columns}
-    return launch_with_indices(_dot_rows, cdiv(edges * heads, dots), 4, device, arguments | tile)
+    tile = {"strides": strides, "heads": heads, "width": width, "DOTS": dots, "COLUMNS": columns}
+    return launch_with_indices(_dot_rows, 4, device, tile), dots
 
 
 def edge_dot(a: Tensor, a_index: Tensor, b: Tensor, b_index: Tensor) -> Tensor:
@@ -60,7 +63,9 @@ def edge_dot(a: Tensor, a_index: Tensor, b: Tensor, b_index: Tensor) -> Tensor:
     out = a.new_empty(edges, a.size(1))
     if out.numel():
         inputs = a.contiguous(), a_index, b.contiguous(), b_index
-        kinds = ((t.dtype, t.data_ptr() % VECTOR_BYTES) for t in inputs)
+        kinds = [t.dtype for t in inputs] + [t.data_ptr() % VECTOR_BYTES for t in inputs[::2]]
         strides = a_index.stride(0), b_index.stride(0)
-        _plan(a.shape, b.size(0), edges, strides, device, *kinds)(device, *inputs, out)
+        launch, dots = _plan(*a.shape[1:], strides, device, *kinds)
+        counts = out.numel(), a.size(0), b.size(0)
+        launch(device, cdiv(out.numel(), dots), (*inputs, out), counts)
     return out

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
-from ..checks import check_dim, require
-from ..launcher import empty_like
+from ..checks import check_dim, overwritten, require
+from ..launcher import cdiv, empty_like
 from ..layout import Layout
 from ..reduce import plan, tiling
 from ..reduce.tiling import Tiling, Work
@@ -85,6 +84,10 @@ cross_entropy_stats = _run
 def cross_entropy_backward(x: Tensor, *args: Any) -> Tensor:
     _run(x, *args, out=(out := empty_like(x)))
     return out
+
+
+def cross_entropy_backward_(x: Tensor, *args: Any) -> None:
+    _run(x, *args, out=overwritten(x, x.dtype))
 
 
 def cross_entropy_chunk_(x: Tensor, *args: Any) -> Tensor:

@@ -102,11 +102,16 @@ def _integer_root(row_sum, params, OP: tl.constexpr):
 
 @triton.jit
 def _times_root(factor, row_sum, params, OP: tl.constexpr):
+    one = tl.full((), 1, row_sum.dtype)
+    result = scaled_power(factor, row_sum, one, 1 / params.p, OP.precise)
     if OP.precise and row_sum.dtype == tl.float32:
-        # The gradient magnifies the error of the norm by p, so round only once.
-        return (factor * tl.exp(tl.log(row_sum.to(tl.float64)) / params.p)).to(tl.float32)
-    else:
-        return scaled_power(factor, row_sum, tl.full((), 1, row_sum.dtype), 1 / params.p, False)
+        # The gradient magnifies the error of the norm by p. Under a large p the root is near 1,
+        # and a series for the difference lets the norm be rounded only once.
+        t = divide(tl.log(row_sum), params.p.to(tl.float32))
+        series = ((t / 5040 + 1 / 720) * t + 1 / 120) * t + 1 / 24
+        growth = (((series * t + 1 / 6) * t + 0.5) * t + 1) * t
+        result = tl.where(tl.abs(t) < 0.25, tl.fma(factor, growth, factor), result)
+    return result
 
 
 @triton.jit

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..checks import overwritten
 from ..launcher import empty_like
 from ..math import divide, exp
 from ..reduce.plan import reduce, reduce_and_map
@@ -67,10 +69,24 @@ def _backward(
     return reduce_and_map(op, dim, empty_like(grad, dtype), grad, output, scale=1 / temperature)
 
 
-softmax = partial(_forward, replace(SUM_EXP, apply=_softmax))
-log_softmax = partial(_forward, replace(LOGSUMEXP, apply=_log_softmax))
-softmax_backward = partial(_backward, Reducer(_product, apply=_softmax_backward, inputs=2))
-log_softmax_backward = partial(_backward, replace(SUM, apply=_log_softmax_backward, inputs=2))
+def _in_place(op: Reducer, x: Tensor, *args: Any) -> None:
+    *others, dim, dtype, temperature = args
+    reduce_and_map(op, dim, overwritten(x, dtype), x, *others, scale=1 / temperature)
+
+
+_SOFTMAX = replace(SUM_EXP, apply=_softmax)
+_LOG_SOFTMAX = replace(LOGSUMEXP, apply=_log_softmax)
+_SOFTMAX_BACKWARD = Reducer(_product, apply=_softmax_backward, inputs=2)
+_LOG_SOFTMAX_BACKWARD = replace(SUM, apply=_log_softmax_backward, inputs=2)
+
+softmax = partial(_forward, _SOFTMAX)
+softmax_ = partial(_in_place, _SOFTMAX)
+log_softmax = partial(_forward, _LOG_SOFTMAX)
+log_softmax_ = partial(_in_place, _LOG_SOFTMAX)
+softmax_backward = partial(_backward, _SOFTMAX_BACKWARD)
+softmax_backward_ = partial(_in_place, _SOFTMAX_BACKWARD)
+log_softmax_backward = partial(_backward, _LOG_SOFTMAX_BACKWARD)
+log_softmax_backward_ = partial(_in_place, _LOG_SOFTMAX_BACKWARD)
 logsumexp = partial(reduce, LOGSUMEXP)
 
 _LOGSUMEXP_BACKWARD = replace(SUM_EXP, apply=_logsumexp_backward)

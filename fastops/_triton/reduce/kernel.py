@@ -17,14 +17,15 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..checks import assert_in_range
 from ..launcher import Constants, wait_for_previous_kernel
-from ..reducer import Params, init, largest_key, merge, merge_along, pairwise_sum, update
+from ..reducer import Params, init, largest_key, merge, merge_along, update
+from ..summation import accurate_sum, pairwise_sum
 
 # Rows that are split into parts take two launches. The first leaves each part's state in memory.
 SINGLE = tl.constexpr(0)
 PARTIAL = tl.constexpr(1)
 FINAL = tl.constexpr(2)
 
-# Adding this few summands pairwise is no more accurate than adding them in turn; float64 is.
+# Adding this few summands pairwise is no more accurate than adding them in turn.
 _SHORT_SUM = tl.constexpr(64)
 
 
@@ -117,9 +118,7 @@ def _peel(first, mask, n, part, K: tl.constexpr):
 @triton.jit
 def _merge_row(state, params, OP: tl.constexpr, K: tl.constexpr):
     """One row gives scalars, which carry no layout that Triton could force on other tiles."""
-    SUM: tl.constexpr = tl.float64 if OP.precise else K.MATH
-    row_max, row_sum = merge_along(state, 1 if K.ROWS > 1 else None, SUM, params, OP)
-    return row_max, row_sum.to(K.MATH)
+    return merge_along(state, 1 if K.ROWS > 1 else None, OP.precise, params, OP)
 
 
 @triton.jit
@@ -129,17 +128,17 @@ def _reduce_held(tiles, params, OP: tl.constexpr, K: tl.constexpr):
     row_max = tl.zeros((), K.MATH)
     if OP.key is not None:
         row_max = tl.max(largest_key(tiles, params, OP), AXIS, keep_dims=K.ROWS > 1)
-    # The summands of a plain sum may cancel, which magnifies the errors of adding them.
-    WIDENS: tl.constexpr = OP.key is None and OP.precise
     summands = ()
     for i in tl.static_range(len(tiles)):
-        summand = OP.summand(tiles[i][0], tiles[i][1], row_max, params, OP)
-        if WIDENS and len(tiles) * tiles[0][0].shape[1] <= _SHORT_SUM:
-            summand = summand.to(tl.float64)
-        summands += (summand,)
+        summands += (OP.summand(tiles[i][0], tiles[i][1], row_max, params, OP),)
     sums = pairwise_sum(summands, 0, len(tiles))
-    row_sum = tl.sum(sums.to(tl.float64) if WIDENS else sums, AXIS, keep_dims=K.ROWS > 1)
-    return row_max, row_sum.to(K.MATH)
+    # The summands of a plain sum may cancel, which magnifies the errors of adding them.
+    if OP.key is None and OP.precise:
+        if len(tiles) * tiles[0][0].shape[1] > _SHORT_SUM:
+            summands = (sums,)
+        return row_max, accurate_sum(summands, 0.0, AXIS)
+    else:
+        return row_max, tl.sum(sums, AXIS, keep_dims=K.ROWS > 1)
 
 
 @triton.jit
@@ -148,17 +147,16 @@ def reduce_streamed(view, begin, params, OP: tl.constexpr, K: tl.constexpr):
     SHAPE: tl.constexpr = (K.ROWS, K.BLOCK // (K.WIDTH * K.RUN), K.WIDTH, K.RUN)
     BLOCK: tl.constexpr = K.BLOCK
     end = tl.max(tl.where(params.is_used, view.end, 0)) if OP.reads_indices else view.end
-    # In float32, a running sum of equal values would drift.
     STATES: tl.constexpr = (K.ROWS, K.WIDTH)
-    row_max, row_sum = init(STATES, K.MATH, tl.float64 if OP.precise else K.MATH)
+    row_max, row_sum, error = init(STATES, K.MATH)
     for start in tl.range(begin, end, BLOCK, num_stages=K.NUM_STAGES):
         position = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)[None, :]
         x, y = load_tile(
             view, position, position < view.length, params, OP, K, tl.constexpr(K.EVICT_TWICE)
         )
         tile = tl.reshape(x, SHAPE), tl.reshape(y, SHAPE)
-        row_max, row_sum = update((row_max, row_sum), (tile,), params, OP)
-    return _merge_row((row_max, row_sum.to(K.MATH)), params, OP, K)
+        row_max, row_sum, error = update((row_max, row_sum, error), (tile,), OP.precise, params, OP)
+    return _merge_row((row_max, row_sum, error), params, OP, K)
 
 
 @triton.jit
@@ -184,13 +182,14 @@ def _apply(out, out_step, view, held, ends, state, params, OP: tl.constexpr, K: 
             )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "n", "part_length"])
 def reduce_rows(
     x, y, out, partials, args, a: tl.float64, b: tl.float64, c: tl.float64,
-    rows, n, inner, parts, part_length, strides, OP: tl.constexpr, K: tl.constexpr,
+    rows: tl.int64, n, inner, parts, part_length, strides, OP: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     """One program takes ROWS rows, and one of the `parts` of their axis."""
     BLOCK: tl.constexpr = K.BLOCK
+    rows = rows.to(K.INDEX)
     if OP.reads_indices:
         wait_for_previous_kernel(K.PDL)
     elif K.PDL and K.STAGE == PARTIAL:
@@ -258,7 +257,7 @@ def reduce_rows(
         exists = mask & (every < parts)
         part_maxes = tl.load(maxes + every * part_step, exists, float("-inf"))
         part_sums = tl.load(sums + every * part_step, exists, 0.0)
-        state = _merge_row((part_maxes, part_sums), params, OP, K)
+        state = _merge_row((part_maxes, part_sums, tl.zeros_like(part_sums)), params, OP, K)
 
     if K.STAGE == PARTIAL:
         tl.store(sums + part * part_step, state[1], mask)

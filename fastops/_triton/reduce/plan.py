@@ -8,11 +8,10 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from .. import launcher
 from ..checks import check_dim, require
-from ..launcher import VECTOR_BYTES, Launch, empty_like
+from ..launcher import VECTOR_BYTES, Launch, cdiv, empty_like, next_power_of_2, rounded_up
 from ..layout import Layout, fold
 from ..reducer import Reducer, for_result
 from . import kernel, tiling
@@ -21,9 +20,16 @@ from .tiling import Tiling, Work
 _SHORTEST_PEELED_ROW = 128
 
 
+class _Stage(NamedTuple):
+    launch: Launch
+    inner: int  # rows for each outer index
+    tile_rows: int
+    parts: int  # programs for each tile of rows
+
+
 class _Plan(NamedTuple):
-    launches: tuple[Launch, ...]
-    partials: int  # elements of scratch
+    stages: tuple[_Stage, ...]
+    partials: int  # elements of scratch, for each outer index
 
 
 class _Access(NamedTuple):
@@ -59,7 +65,7 @@ def _launch(
     access: _Access,
     tile: Tiling,
     parts: int,
-) -> Launch:
+) -> _Stage:
     layout, applies = access.layout, op.apply is not None
     run = access.vector if layout.has_contiguous_rows else 1
     streams = part_length > tile.held * tile.block
@@ -87,7 +93,6 @@ def _launch(
         INDEX=tl.int32 if max(layout.extent, layout.rows, layout.n) < 2**30 else tl.int64,
     )
     arguments = {
-        "rows": layout.rows,
         "n": layout.n,
         "inner": layout.inner,
         "parts": parts,
@@ -96,25 +101,31 @@ def _launch(
         "OP": op,
         "K": config,
     }
-    programs = cdiv(layout.rows, tile.rows) * (parts if applies or stage is not kernel.FINAL else 1)
     pdl = config.PDL and stage is not kernel.PARTIAL
-    return Launch(kernel.reduce_rows, programs, arguments, tile.warps, pdl, op.reads_indices)
+    launch = Launch(kernel.reduce_rows, arguments, tile.warps, pdl, op.reads_indices)
+    is_shared = applies or stage is not kernel.FINAL
+    return _Stage(launch, layout.inner, tile.rows, parts if is_shared else 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def _fold(
+    shape: tuple[int, ...], dim: int, strides: tuple[tuple[int, ...], ...]
+) -> tuple[Layout | None, int]:
+    """The layout that a plan is made for, and its true number of outer indices."""
+    layout = fold(shape, dim, strides)
+    return (layout._replace(outer=rounded_up(layout.outer)), layout.outer) if layout else (None, 0)
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
     op: Reducer,
     choose_tiling: Callable[[Layout, Work], Tiling],
-    shape: tuple[int, ...],
-    dim: int,
-    strides: tuple[tuple[int, ...], ...],  # of x, y and out
+    layout: Layout,  # of x, y and out
     dtypes: tuple[torch.dtype, torch.dtype],  # of x and out
     misalignments: tuple[int, int],  # of x and y
     device: int,
     *_: object,  # the rest of what Triton specialises on
-) -> _Plan | None:
-    if (layout := fold(shape, dim, strides)) is None:
-        return None
+) -> _Plan:
     op, itemsize = for_result(op, dtypes[1].itemsize), dtypes[0].itemsize
     widest = 1 if any(misalignments) else VECTOR_BYTES // min(itemsize, dtypes[1].itemsize)
     hardware = launcher.hardware(device)
@@ -139,7 +150,7 @@ def _plan(
         parts *= joined
         access = _Access(layout, 1, _alignment(layout, widest), 1)
         tile = tiling.for_merging(layout, parts)
-    return _Plan((first, launch(kernel.FINAL, access, tile, parts)), 2 * layout.rows * parts)
+    return _Plan((first, launch(kernel.FINAL, access, tile, parts)), 2 * layout.inner * parts)
 
 
 def run(
@@ -165,24 +176,27 @@ def run(
             values.append(arg)
             kinds.append(arg)
     strides = x_strides, y_strides, x_strides if op.apply is None else out.stride()
-    misalignments = x_at % VECTOR_BYTES, y_at % VECTOR_BYTES
-    dtypes = x.dtype, out.dtype
-    plan = _plan(op, choose_tiling, x.shape, dim, strides, dtypes, misalignments, device, *kinds)
-    if plan is None:
+    layout, outer = _fold(x.shape, dim, strides)
+    if layout is None:
         # The kernel may work in place, so the output can hold the copy.
         fits = op.apply is not None and out.dtype == x.dtype and not x.is_contiguous()
         x = out.copy_(x) if fits else x.contiguous() if x.numel() else empty_like(x)
         y = None if y is None else y.contiguous()
         return run(op, dim, out, x, y, args, scalars, choose_tiling)
 
+    misalignments = x_at % VECTOR_BYTES, y_at % VECTOR_BYTES
+    plan = _plan(op, choose_tiling, layout, (x.dtype, out.dtype), misalignments, device, *kinds)
     partials = partials_at = None
     if plan.partials:
-        partials = x.new_empty(plan.partials, dtype=torch.promote_types(x.dtype, torch.float32))
+        partials = x.new_empty(
+            outer * plan.partials, dtype=torch.promote_types(x.dtype, torch.float32)
+        )
         partials_at = partials.data_ptr()
     tensors = x, x if y is None else y, out, partials, args
     pointers = x_at, y_at, out.data_ptr(), partials_at, tuple(values)
-    for launch in plan.launches:
-        launch.with_pointers(device, tensors, pointers, scalars)
+    for launch, inner, tile_rows, parts in plan.stages:
+        rows = outer * inner
+        launch(device, cdiv(rows, tile_rows) * parts, tensors, (*scalars, rows), pointers)
     return out
 
 

@@ -3,9 +3,7 @@
 import math
 from typing import NamedTuple
 
-from triton import cdiv, next_power_of_2
-
-from ..launcher import WARP
+from ..launcher import WARP, cdiv, next_power_of_2
 from ..layout import Layout
 
 

@@ -9,22 +9,22 @@ That takes a few microseconds, where a radix sort takes 50. Long lists go to `to
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from ..checks import as_row, assert_in_range, check_indices, require
-from ..launcher import VECTOR_BYTES, Launch, launch_with_indices, wait_for_previous_kernel
+from ..launcher import Launch, cdiv, launch_with_indices, next_power_of_2, wait_for_previous_kernel
 
 _FEW = 16
 _RUN = 1024
 _LONGEST_LONE_RUN = 2048
 _MOST_RUNS = 64
 _QUERIES = 16  # of a program that counts
+_WRITTEN = 1024  # by a program that only writes keys
 # Up to these, rowptr costs less than a launch of its own.
 _CHEAP_COMPARISONS = 1 << 24
 _CHEAP_SEARCHES = 1 << 19
@@ -42,9 +42,9 @@ def _rows_at(index, position, n, stride, rows, skip, WRAPS: tl.constexpr):
     return tl.where(exists, row, rows), exists == live
 
 
-@triton.jit(do_not_specialize=["n", "rows", "skip"])
+@triton.jit(do_not_specialize=["index", "n", "rows", "skip"])
 def _write_rows(
-    index, keys, n, stride, rows, skip, WRAPS: tl.constexpr, QUERIES: tl.constexpr,
+    index, keys, n, rows, stride, skip, WRAPS: tl.constexpr, QUERIES: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     wait_for_previous_kernel(PDL)
@@ -54,9 +54,9 @@ def _write_rows(
     tl.store(keys + position, row, position < n)
 
 
-@triton.jit(do_not_specialize=["n", "rows", "skip"])
+@triton.jit(do_not_specialize=["index", "n", "rows", "skip"])
 def _count_smaller(
-    index, keys, rowptr, perm, n, stride, rows, skip, WRAPS: tl.constexpr, BITS: tl.constexpr,
+    index, keys, rowptr, perm, n, rows, stride, skip, WRAPS: tl.constexpr, BITS: tl.constexpr,
     KEY: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
@@ -125,96 +125,89 @@ def _search_runs(
         tl.store(rowptr + (query - positions), place, ~is_position & (query - positions <= rows))
 
 
-class _Plan(NamedTuple):
-    key_dtype: torch.dtype
-    sort: Launch  # for a long list, this only writes the keys for `torch.sort`
-    merge: Launch | None
-    find_rowptr: Launch | None  # unless an earlier launch does
+@functools.lru_cache(maxsize=4096)
+def _launch(kernel: Any, warps: int, device: int, kinds: object, **arguments: Any) -> Launch:
+    """`kinds` is the rest of what Triton specialises on."""
+    return launch_with_indices(kernel, warps, device, arguments)
 
 
 def _holding(largest: int, *dtypes: torch.dtype) -> torch.dtype:
     return next(dtype for dtype in (*dtypes, torch.int64) if largest < torch.iinfo(dtype).max)
 
 
-@functools.lru_cache(maxsize=4096)
-def _plan(
-    n: int, stride: int, rows: int, wraps: bool, skip: int | None, device: int, *_: object
-) -> _Plan:
-    """The last arguments are the rest of what Triton specialises on."""
-    reading = {"n": n, "stride": stride, "rows": rows, "skip": skip, "WRAPS": wraps}
+def _search(
+    keys: Tensor,
+    rows: int,
+    run_length: int,
+    bits: int,
+    merged: Tensor | None = None,
+    rowptr: Tensor | None = None,
+    perm: Tensor | None = None,
+) -> None:
+    n, device = keys.size(0), keys.get_device()
+    runs, positions = next_power_of_2(cdiv(n, run_length)), 0 if perm is None else n
+    queries = max(256 // runs, 32)
+    count = positions + (rowptr is not None) * (rows + 1)
+    # A wider search takes more loads, but waits for fewer.
+    ways = 4 if count * runs <= _WIDE_SEARCHES else 2
+    first_step = ways ** ((run_length.bit_length() - 1) // (ways.bit_length() - 1))
+    kinds = keys.dtype, merged is None, rowptr is None, perm is None, n >> 31, rows >> 31
+    kinds += (first_step >> 31,)
+    constants = {"BITS": bits, "INDEX": tl.int32 if n + rows < 2**30 else tl.int64}
+    launch = _launch(
+        _search_runs, 8, device, kinds, QUERIES=queries, RUNS=runs, WAYS=ways, **constants
+    )
+    numbers = n, positions, rows, run_length, first_step
+    launch(device, cdiv(count, queries), (keys, merged, rowptr, perm), numbers)
 
-    def search(positions: int, with_rowptr: bool, run_length: int, bits: int) -> Launch:
-        runs = next_power_of_2(cdiv(n, run_length))
-        queries = max(256 // runs, 32)
-        count = positions + with_rowptr * (rows + 1)
-        # A wider search takes more loads, but waits for fewer.
-        ways = 4 if count * runs <= _WIDE_SEARCHES else 2
-        way_bits = ways.bit_length() - 1
-        arguments = {
-            "n": n,
-            "positions": positions,
-            "rows": rows,
-            "run_length": run_length,
-            "first_step": ways ** ((run_length.bit_length() - 1) // way_bits),
-            "BITS": bits,
-            "INDEX": tl.int32 if n + rows < 2**30 else tl.int64,
-            "QUERIES": queries,
-            "RUNS": runs,
-            "WAYS": ways,
-        }
-        return launch_with_indices(_search_runs, cdiv(count, queries), 8, device, arguments)
 
-    if n > _MOST_RUNS * _RUN:
-        write = launch_with_indices(
-            _write_rows, cdiv(n, 1024), 4, device, reading | {"QUERIES": 1024}
-        )
-        # A radix sort takes a pass for each byte.
-        dtype = _holding(rows, torch.uint8, torch.int16, torch.int32)
-        return _Plan(dtype, write, None, search(0, True, n, 0))
+def _sort_long_list(index: Tensor, rows: int, rowptr: Tensor, reading: dict[str, Any]) -> Tensor:
+    n, device = index.size(0), index.get_device()
+    # A radix sort takes a pass for each byte.
+    keys = index.new_empty(n, dtype=_holding(rows, torch.uint8, torch.int16, torch.int32))
+    kinds = index.dtype, keys.dtype, n >> 31, rows >> 31
+    write = _launch(_write_rows, 4, device, kinds, QUERIES=_WRITTEN, **reading)
+    write(device, cdiv(n, _WRITTEN), (index, keys), (n, rows))
+    keys, perm = keys.sort(stable=True)
+    _search(keys, rows, n, 0, rowptr=rowptr)
+    return perm
 
+
+def _sort_short_list(index: Tensor, rows: int, rowptr: Tensor, reading: dict[str, Any]) -> Tensor:
+    n, device = index.size(0), index.get_device()
     run = _LONGEST_LONE_RUN if n <= _LONGEST_LONE_RUN else _RUN
     bits, runs = run.bit_length() - 1, cdiv(n, run)
-    dtype = _holding((rows + 2) << bits, torch.int32)
     if runs == 1:
-        rowptr_early = rows * (_RUN // 4 if n <= _FEW else max(n, _RUN)) <= _CHEAP_COMPARISONS
+        is_early = rows * (_RUN // 4 if n <= _FEW else max(n, _RUN)) <= _CHEAP_COMPARISONS
     else:
-        rowptr_early = rows * runs <= _CHEAP_SEARCHES
-    arguments = {"BITS": bits, "KEY": tl.int32 if dtype == torch.int32 else tl.int64}
+        is_early = rows * runs <= _CHEAP_SEARCHES
+    early_rowptr, perm = rowptr if is_early else None, rowptr.new_empty(n)
+    dtype = _holding((rows + 2) << bits, torch.int32)
+    keys = None if is_early and runs == 1 else index.new_empty(n, dtype=dtype)
+
     # For a few keys, each thread takes a query, and no thread waits for another.
     queries, block, unroll = (128, 1, 16) if n <= _FEW else (_QUERIES, 128, _RUN // 128)
-    arguments |= {"QUERIES": queries, "BLOCK": block, "UNROLL": unroll}
-    programs = cdiv(n + (rowptr_early and runs == 1) * (rows + 1), queries)
-    return _Plan(
-        dtype,
-        launch_with_indices(_count_smaller, programs, 4, device, reading | arguments),
-        search(n, rowptr_early, run, bits) if runs > 1 else None,
-        None if rowptr_early else search(0, True, n, bits),
-    )
+    tile = {"QUERIES": queries, "BLOCK": block, "UNROLL": unroll}
+    key = {"BITS": bits, "KEY": tl.int32 if dtype == torch.int32 else tl.int64}
+    kinds = index.dtype, runs == 1, is_early, rows >> 31
+    count = _launch(_count_smaller, 4, device, kinds, **reading, **key, **tile)
+    programs = cdiv(n + (keys is None) * (rows + 1), queries)
+    results = (early_rowptr, perm) if runs == 1 else (None, None)
+    count(device, programs, (index, keys, *results), (n, rows))
+    if keys is not None and runs > 1:
+        sorted_runs, keys = keys, None if is_early else torch.empty_like(keys)
+        _search(sorted_runs, rows, run, bits, keys, early_rowptr, perm)
+    if keys is not None:
+        _search(keys, rows, n, bits, rowptr=rowptr)
+    return perm
 
 
 def index_to_csr(index: Tensor, rows: int, wraps: bool, skip: int | None) -> tuple[Tensor, Tensor]:
     check_indices(index)
     require(rows >= 0, "the number of rows must not be negative")
-    n, device = index.size(0), index.get_device()
-    rowptr = index.new_empty(rows + 1, dtype=torch.int64)
+    n, rowptr = index.size(0), index.new_empty(rows + 1, dtype=torch.int64)
     if n == 0:
         return rowptr.zero_(), rowptr.new_empty(0)
-    specialisation = index.dtype, index.data_ptr() % VECTOR_BYTES
-    plan = _plan(n, index.stride(0), rows, wraps, skip, device, *specialisation)
-    early_rowptr = None if plan.find_rowptr else rowptr
-    keys = index.new_empty(n, dtype=plan.key_dtype) if plan.merge or plan.find_rowptr else None
-
-    if keys is not None and n > _MOST_RUNS * _RUN:
-        plan.sort(device, index, keys)
-        keys, perm = keys.sort(stable=True)
-    elif keys is not None and plan.merge:
-        perm, runs = rowptr.new_empty(n), keys
-        keys = torch.empty_like(runs) if plan.find_rowptr else None
-        plan.sort(device, index, runs, None, None)
-        plan.merge(device, runs, keys, early_rowptr, perm)
-    else:
-        perm = rowptr.new_empty(n)
-        plan.sort(device, index, keys, early_rowptr, perm)
-    if plan.find_rowptr:
-        plan.find_rowptr(device, keys, None, rowptr, None)
-    return rowptr, perm
+    sort = _sort_long_list if n > _MOST_RUNS * _RUN else _sort_short_list
+    reading = {"stride": index.stride(0), "skip": skip, "WRAPS": wraps}
+    return rowptr, sort(index, rows, rowptr, reading)

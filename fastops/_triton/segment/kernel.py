@@ -17,10 +17,22 @@ import triton.language as tl
 from ..checks import as_row, assert_in_range
 from ..launcher import Constants, wait_for_previous_kernel
 from ..math import divide
-from ..reducer import Params, init, merge, merge_along, update
+from ..reducer import Params, init, merge_along, merge_in_loop, update
+from ..summation import corrected
 
-# Edge counts change from call to call, and must not cause a compile.
-_VARYING = ["rows", "n", "chunks", "chunk", "tasks", "entries"]
+# Counts change from call to call, and with them where a row of `edge_index` starts.
+_VARYING = [
+    "rows",
+    "n",
+    "chunks",
+    "chunk",
+    "tasks",
+    "entries",
+    "rowptr",
+    "perm",
+    "source",
+    "weight",
+]
 # The indices that a program of each kernel checks at a time.
 _CHECKED = tl.constexpr(128)
 CHECKED_IN_MERGE = tl.constexpr(1024)
@@ -40,7 +52,7 @@ class Config(Constants):
     MEAN: bool
     MERGE_CHECKS: bool  # `merge_chunks` checks the CSR, while it waits for the chunks
     MATH: tl.dtype
-    SUM: tl.dtype
+    PRECISE: bool  # the entries have more than 16 bits
     INDEX: tl.dtype
 
 
@@ -84,7 +96,8 @@ def _reduce_slots(
     """For each slot, the state of every `STEP`th entry from `begin` to `end`."""
     x, x_stride, n, perm, source, source_stride, weight, weight_stride, in_columns = inputs
     UNROLL: tl.constexpr = K.UNROLL
-    row_max, row_sum = init((begin + in_columns).shape, K.MATH, K.SUM)
+    PRECISE: tl.constexpr = K.PRECISE
+    row_max, row_sum, error = init((begin + in_columns).shape, K.MATH)
     for done in range(0, longest, UNROLL * STEP):
         # Each kind of load is issued for all the entries before the next kind needs it.
         masks, positions, slices, tiles = (), (), (), ()
@@ -104,22 +117,22 @@ def _reduce_slots(
             if weight is not None:
                 value *= tl.load(weight + positions[i] * weight_stride, masks[i], 1).to(K.MATH)
             tiles += ((value, value),)
-        row_max, row_sum = update((row_max, row_sum), tiles, _params(K), OP)
-    return row_max, row_sum
+        row_max, row_sum, error = update((row_max, row_sum, error), tiles, PRECISE, _params(K), OP)
+    return row_max, row_sum, error
 
 
 @triton.jit
 def _reduce_with_all_slots(inputs, begin, end, OP: tl.constexpr, K: tl.constexpr):
     begin, end = begin.to(K.INDEX), end.to(K.INDEX)
     state = _reduce_slots(inputs, begin + _slots(K.ROWS, K), end, end - begin, K.ROWS, OP, K)
-    return merge_along(state, K.ROW_AXIS, K.SUM, _params(K), OP)
+    return merge_along(state, K.ROW_AXIS, K.PRECISE, _params(K), OP)
 
 
 @triton.jit
 def _store_rows(result, column, row, mask, state, length, OP: tl.constexpr, K: tl.constexpr):
     out, base, rows, columns, inner = result
     mask &= column < columns
-    value = OP.finalize(state[0], state[1].to(K.MATH), _params(K), OP)
+    value = OP.finalize(state[0], state[1], _params(K), OP)
     if K.MEAN:
         value = divide(value, tl.maximum(length, 1).to(K.MATH))
     outer, within = _split(column, inner)
@@ -158,8 +171,9 @@ def _reduce_rows(
         mask &= ~is_long
         length = tl.where(mask, length, 0)
         longest = tl.max(length)
-    state = _reduce_slots(inputs, begin, begin + length, longest, 1, OP, K)
-    _store_rows(result, column, row, mask, state, length, OP, K)
+    row_max, row_sum, error = _reduce_slots(inputs, begin, begin + length, longest, 1, OP, K)
+    row_sum = corrected(row_sum, error) if K.PRECISE else row_sum
+    _store_rows(result, column, row, mask, (row_max, row_sum), length, OP, K)
 
 
 @triton.jit
@@ -171,7 +185,7 @@ def _reduce_sparse_rows(
     place = _slots(K.SPAN, K)
     spanned = first + place * step
     _, length = _extents(rowptr, spanned, spanned < rows, K)
-    empty = init((place + column).shape, K.MATH, K.MATH)
+    empty = init((place + column).shape, K.MATH)
     _store_rows(result, column, spanned, (spanned < rows) & (length == 0), empty, length, OP, K)
 
     pending = tl.sum((length > 0).to(tl.uint32) << place.to(tl.uint32))
@@ -225,7 +239,7 @@ def _partial(partials, chunk, column, columns, OP: tl.constexpr):
 @triton.jit(do_not_specialize=_VARYING)
 def reduce_segments(
     x, rowptr, perm, source, weight, base, out, partials,
-    rows, n, entries, chunks, chunk, tasks, columns, inner, x_strides, source_stride,
+    rows, n, entries, chunks, tasks, chunk, columns, inner, x_strides, source_stride,
     weight_strides, head_width, OP: tl.constexpr, K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Of the `tasks` for each tile of columns, the first `chunks` are for split rows."""
@@ -283,7 +297,7 @@ def _merge_chunks(
 ):  # fmt: skip
     CHUNKS: tl.constexpr = max(min(2048 // COLUMNS, 256), 1)
     columns, column = result[3], first_column + tl.arange(0, COLUMNS)[None, :]
-    row_max, row_sum = init((CHUNKS, COLUMNS), K.MATH, tl.float64)
+    row_max, row_sum, error = init((CHUNKS, COLUMNS), K.MATH)
     for done in range(first, last, CHUNKS):
         chunk = done + tl.arange(0, CHUNKS)[:, None]
         mask, at = (
@@ -291,9 +305,9 @@ def _merge_chunks(
             _partial(partials, chunk, column, columns, OP),
         )
         maxes = row_max if OP.key is None else tl.load(at + columns, mask, float("-inf"))
-        other = maxes, tl.load(at, mask, 0).to(tl.float64)
-        row_max, row_sum = merge((row_max, row_sum), other, _params(K), OP)
-    state = merge_along((row_max, row_sum), 0, tl.float64, _params(K), OP)
+        other = maxes, tl.load(at, mask, 0)
+        row_max, row_sum, error = merge_in_loop((row_max, row_sum, error), other, _params(K), OP)
+    state = merge_along((row_max, row_sum, error), 0, True, _params(K), OP)
     _store_rows(result, column, row, True, state, length, OP, K)
 
 

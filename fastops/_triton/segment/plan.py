@@ -1,4 +1,4 @@
-"""Plans the launches of a segment reduction once for each layout."""
+"""Plans the launches of a segment reduction once for each layout, whatever its counts."""
 
 import functools
 import math
@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from .. import launcher
 from ..checks import check_dim, require
-from ..launcher import VECTOR_BYTES, WARP, launch_with_indices
+from ..launcher import VECTOR_BYTES, WARP, cdiv, launch_with_indices, next_power_of_2, rounded_up
 from ..layout import Strides, merge_axes
 from ..reducer import LOGSUMEXP, MAX, MIN, SUM, for_result
 from . import kernel
@@ -44,7 +43,7 @@ class Work(NamedTuple):
 
 
 def choose(work: Work) -> Tiling:
-    """Tuned on an H100, which rowptr a program every 0.7 ns: small ones must take many rows."""
+    """Tuned on an H100, which starts a program every 0.7 ns: small ones must take many rows."""
     width = work.outer * work.inner
     widest = next_power_of_2(width)
     if _is_across_rows(work.outer, work.inner):
@@ -78,61 +77,45 @@ def _is_across_rows(outer: int, inner: int) -> bool:
 class _Plan(NamedTuple):
     reduce_segments: launcher.Launch
     merge_chunks: launcher.Launch | None
-    partials: int  # elements of scratch
+    chunk: int
+    span: int
+    tiles: int  # of columns
+    partials: int  # elements of scratch for each chunk
 
 
 class _Operand(NamedTuple):
-    """What a plan depends on."""
+    """What a plan depends on. A count is `rounded_up`."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-    misalignment: int
-
-
-def _describe(tensor: Tensor) -> Any:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES
 
 
 def _check(operands: tuple[Any, ...], dim: int, reduce: str, dtype: torch.dtype) -> None:
-    x, rowptr, perm, source, weight, base = operands
+    x, source, weight, has_base = operands
     require(reduce in _REDUCERS, f"unknown reduction {reduce}")
-    is_plain = not base and dtype == x.dtype
+    is_plain = not has_base and dtype == x.dtype
     require(_REDUCERS[reduce] is SUM or is_plain, "only a sum takes a base or another dtype")
-    require(
-        all(
-            (len(t.shape), t.dtype) == (1, torch.int64) and (t.shape[0] < 2 or t.strides == (1,))
-            for t in (rowptr, perm)
-        ),
-        "rowptr and perm must be contiguous vectors of int64",
-    )
-    require(
-        perm.shape == (source.shape if source else x.shape[dim : dim + 1])
-        and (not source or source.dtype in (torch.int32, torch.int64))
-        and (not weight or weight.shape[:-1] == perm.shape),
-        "the segments do not match the input",
-    )
+    require(not source or source.dtype in (torch.int32, torch.int64), "source must hold indices")
     inner, heads = math.prod(x.shape[dim + 1 :]), weight.shape[1] if weight else 1
     require(heads > 0 and inner % heads == 0, f"{inner} elements cannot have {heads} heads")
-    shape = (*x.shape[:dim], rowptr.shape[0] - 1, *x.shape[dim + 1 :])
-    is_alike = not base or (base.shape, base.dtype) == (shape, dtype)
-    require(is_alike, "the base does not match the result")
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    described: tuple[Any, ...],
+    described: tuple[Any, ...],  # x, source and weight
+    misalignments: tuple[int, int | None],  # of x and of any base
+    rows: int,
+    entries: int,
     dim: int,
     dtype: torch.dtype,
     wraps: bool,
     reduce: str,
     device: int,
 ) -> _Plan | None:
-    operands = tuple(operand and _Operand(*operand) for operand in described)
-    _check(operands, dim, reduce, dtype)
+    x, source, weight = (operand and _Operand(*operand) for operand in described)
+    _check((x, source, weight, misalignments[1] is not None), dim, reduce, dtype)
     op = for_result(_REDUCERS[reduce], dtype.itemsize)
-    x, rowptr, perm, source, weight, _ = operands
-    rows, entries = rowptr.shape[0] - 1, perm.shape[0]
     sides = [
         merge_axes(x.shape[side], [x.strides[side]]) or [(1, [0])]
         for side in (slice(dim), slice(dim + 1, None))
@@ -140,9 +123,8 @@ def _plan(
     if any(len(side) > 1 for side in sides):
         return None
     (outer, [outer_stride]), (inner, [inner_stride]) = (side[0] for side in sides)
-    n, columns = x.shape[dim], outer * inner
-    strides = Strides(outer_stride, x.strides[dim], inner_stride)
-    is_aligned = inner_stride == 1 and not x.misalignment
+    columns, strides = outer * inner, Strides(outer_stride, x.strides[dim], inner_stride)
+    is_aligned = inner_stride == 1 and not misalignments[0]
     widest = VECTOR_BYTES // x.dtype.itemsize if is_aligned else 1
     vector = math.gcd(widest, inner, strides.outer, strides.axis)
 
@@ -152,12 +134,11 @@ def _plan(
     most_chunks = cdiv(tile.chunks * cores, tiles)
     chunk = max(cdiv(entries, most_chunks), 8 * tile.unroll, 32)
     chunks = cdiv(entries, chunk) if entries > chunk else 0
-    tasks = chunks + cdiv(rows, tile.span)
 
     extents = [
         max(rows + tile.span, chunks + 256) * (columns + tile.columns) * (2 if op.key else 1),
         entries,
-        n,
+        x.shape[dim],
     ]
     for operand in filter(None, (x, source, weight)):
         extents.append(sum(map(math.prod, zip(operand.shape, operand.strides, strict=True))))
@@ -174,29 +155,37 @@ def _plan(
         MEAN=reduce == "mean",
         MERGE_CHECKS=max(rows, entries) < chunks * tiles * kernel.CHECKED_IN_MERGE.value,
         MATH=tl.float64 if dtype == torch.float64 else tl.float32,
-        SUM=tl.float32 if x.dtype.itemsize == 2 else tl.float64,
+        PRECISE=x.dtype.itemsize > 2,
         INDEX=tl.int32 if max(extents) < 2**30 else tl.int64,
     )
-    shared = {"rows": rows, "entries": entries, "chunk": chunk, "columns": columns, "K": constants}
+    shared = {"chunk": chunk, "columns": columns, "K": constants}
     shared |= {"inner": inner if outer > 1 else None, "OP": op}
     arguments = shared | {
-        "n": n,
-        "chunks": chunks,
-        "tasks": tasks,
         "x_strides": tuple(strides),
         "source_stride": source.strides[0] if source else 0,
         "weight_strides": tuple(weight.strides) if weight else (0, 0),
         "head_width": inner // weight.shape[1] if weight and weight.shape[1] > 1 else None,
     }
-    first = launch_with_indices(
-        kernel.reduce_segments, tasks * tiles, tile.warps, device, arguments
-    )
-    second = (
-        launch_with_indices(kernel.merge_chunks, chunks * tiles, 4, device, shared)
-        if chunks
-        else None
-    )
-    return _Plan(first, second, chunks * columns * (2 if op.key else 1))
+    first = launch_with_indices(kernel.reduce_segments, tile.warps, device, arguments)
+    second = launch_with_indices(kernel.merge_chunks, 4, device, shared) if chunks else None
+    return _Plan(first, second, chunk, tile.span, tiles, columns * (2 if op.key else 1))
+
+
+def _describe(tensor: Tensor | None, counted: int) -> Any:
+    if tensor is None:
+        return None
+    shape = list(tensor.shape)
+    shape[counted] = _planned(shape[counted])
+    return tuple(shape), tensor.stride(), tensor.dtype
+
+
+def _planned(count: int) -> int:
+    """Triton takes a count from 2^31 on in 64 bits, so no plan may serve both sides of that."""
+    return rounded_up(count + (count == 2**31))
+
+
+def _is_plain_vector(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.int64 and tensor.dim() == 1 and tensor.is_contiguous()
 
 
 def segment_reduce(
@@ -212,23 +201,42 @@ def segment_reduce(
     base: Tensor | None,
 ) -> Tensor:
     check_dim(x, dim)
-    require(rowptr.numel() > 0, "rowptr must not be empty")
+    are_vectors = _is_plain_vector(rowptr) and _is_plain_vector(perm)
+    require(are_vectors, "rowptr and perm must be contiguous vectors of int64")
     shape, device = list(x.shape), x.get_device()
-    shape[dim] = rowptr.size(0) - 1
-    base = None if base is None else base.contiguous()
-    tensors = x, rowptr, perm, source, weight, base
-    operands = tuple([None if t is None else _describe(t) for t in tensors])
+    n, rows, entries = shape[dim], rowptr.numel() - 1, perm.numel()
+    require(rows >= 0, "rowptr must not be empty")
+    shape[dim] = rows
+    out = x.new_empty(shape, dtype=dtype)
     if not all(shape):
-        return x.new_empty(shape, dtype=dtype)
-    plan = _plan(operands, dim, dtype, wraps, reduce, device)
+        return out
+    fits = n == entries if source is None else source.shape == perm.shape
+    fits &= weight is None or weight.shape[:-1] == perm.shape
+    require(fits, "the segments do not match the input")
+    if base is not None:
+        require(
+            (base.shape, base.dtype) == (out.shape, dtype), "the base does not match the result"
+        )
+        base = base.contiguous()
+
+    described = _describe(x, dim), _describe(source, 0), _describe(weight, 0)
+    base_misalignment = None if base is None else base.data_ptr() % VECTOR_BYTES
+    misalignments = x.data_ptr() % VECTOR_BYTES, base_misalignment
+    counts = _planned(rows), _planned(entries)
+    plan = _plan(described, misalignments, *counts, dim, dtype, wraps, reduce, device)
     if plan is None:
         x = x.contiguous()
         return segment_reduce(x, dim, rowptr, perm, reduce, dtype, source, wraps, weight, base)
 
-    out, partials = x.new_empty(shape, dtype=dtype), None
+    chunks, partials = 0, None
     if plan.merge_chunks:
-        partials = x.new_empty(plan.partials, dtype=torch.promote_types(dtype, torch.float32))
-    plan.reduce_segments(device, *tensors, out, partials)
+        chunks = cdiv(entries, plan.chunk)
+        wide = torch.float64 if dtype == torch.float64 else torch.float32
+        partials = x.new_empty(chunks * plan.partials, dtype=wide)
+    tasks = chunks + cdiv(rows, plan.span)
+    tensors = x, rowptr, perm, source, weight, base, out, partials
+    plan.reduce_segments(device, tasks * plan.tiles, tensors, (rows, n, entries, chunks, tasks))
     if plan.merge_chunks:
-        plan.merge_chunks(device, rowptr, perm, base, out, partials)
+        tensors = rowptr, perm, base, out, partials
+        plan.merge_chunks(device, chunks * plan.tiles, tensors, (rows, entries))
     return out

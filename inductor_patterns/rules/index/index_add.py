@@ -12,10 +12,9 @@ from torch.fx import Node
 from ...core import nodes, reasons, saved
 from ...core.compat import Match
 from ...core.nodes import HALF_DTYPES, Call, aten, fastops, value
-from ...core.rule import Proposal, Rule, any_call, replacing
-from ...cost.fusion import is_in_memory
-from ...cost.scatter import Job, reason_to_decline
-from . import _scatter
+from ...core.reasons import Reason
+from ...core.rule import Proposal, Rule, any_call
+from . import _cost, _scatter, _widened
 from ._scatter import Gather, Scatter, before_reshapes
 
 RULE = Rule(order=50, example=lambda x, index: x.index_select(0, index))
@@ -142,25 +141,19 @@ def _reads_what_stock_does_not_save(root: Node, gather: Gather | None) -> bool:
 def propose(root: Node, scatter: Scatter, gather: Gather | None) -> Proposal | None:
     if 0 in map(nodes.hint, (*value(root).shape, *value(scatter.values).shape)):
         return None
-    has_base = not _scatter.is_zeros(scatter.base)
-    result = root if has_base else nodes.after_narrowing(root)
-    is_free = gather or _scatter.constant(scatter.values) is not None
-    job = Job(
-        root,
-        scatter.dim,
-        scatter.index,
-        has_base,
-        is_narrowed=result is not root,
-        is_sorted=bool(_existing_csrs(scatter)),
-        gathers=gather is not None,
-        is_unfused=not (is_free or is_in_memory(nodes.before_widening(scatter.values))),
+    result = nodes.after_narrowing(root) if _scatter.is_zeros(scatter.base) else root
+    cost = _cost.estimate(root, result, scatter, gather, bool(_existing_csrs(scatter)))
+    if not isinstance(cost, Reason) and _reads_what_stock_does_not_save(root, gather):
+        cost = reasons.SAVES_A_COPY
+    apply = functools.partial(
+        nodes.replace, result, functools.partial(_sum, scatter, gather, result)
     )
-    reason = reason_to_decline(job)
-    if reason is None and _reads_what_stock_does_not_save(root, gather):
-        reason = reasons.SAVES_A_COPY
-    return replacing(
-        result, functools.partial(_sum, scatter, gather, result), scatter.values, reason
-    )
+    operand = nodes.before_widening(gather.x if gather else scatter.values)
+    if value(root).dtype not in HALF_DTYPES:
+        return Proposal(value(scatter.values), apply, cost, operand)
+    # Stock's sum would stop growing at 256 or 2048 equal terms.
+    widen = functools.partial(nodes.replace, root, functools.partial(_widened.build, scatter))
+    return Proposal(value(scatter.values), apply, cost, required=widen)
 
 
 @RULE.rewrite("index_add", any_call(*_scatter.SCATTERS), keywords=("alpha",))

@@ -11,7 +11,14 @@ from torch.fx import Node
 
 from ...core.compat import CallFunctionVarArgs, CallMethodVarArgs, Match
 from ...core.nodes import Call, are_equal, aten, hint
-from ...core.user_graph import as_read_by, check_no_tangents, check_plain, example, name
+from ...core.user_graph import (
+    as_read_by,
+    check_no_policy,
+    check_no_tangents,
+    check_plain,
+    example,
+    name,
+)
 from ._logits import NO_INDEX, Factors, Logits, Loss, read_loss, trace_back
 
 PATTERNS = [
@@ -33,6 +40,7 @@ def read_match(match: Match) -> tuple[Loss, list[Logits]] | None:
     if path[-1].is_normalised or hint(x.numel()) == 0 or example(loss.target).device != x.device:
         return None
     check_no_tangents(loss.node.graph)
+    check_no_policy(loss.node.graph)
     return loss, path
 
 

@@ -3,7 +3,6 @@
 Before autograd, the fused loss is set beside stock's. The joint graph then shows which may be kept.
 """
 
-import math
 import operator
 from functools import partial
 
@@ -13,61 +12,14 @@ from torch.fx import Node
 
 from ...core import nodes, reasons, saved
 from ...core.compat import Match
-from ...core.nodes import HALF_DTYPES, Call, aten, fastops, hint, hinted_shape, value
-from ...core.reasons import Reason
+from ...core.nodes import HALF_DTYPES, Call, aten, fastops, value
 from ...core.rule import Proposal, Rule, Stage, any_call, replacing
 from ...core.user_graph import as_read_by, caller_before, check_plain, example, may_edit
-from ...cost import fusion, model
-from . import _operands
-from ._logits import Logits, Loss, any_varies, read_linear
+from ...cost import fusion
+from . import _cost, _operands
+from ._logits import Logits, Loss, any_varies
 
 RULE = Rule(order=20, example=lambda x, index: F.cross_entropy(x, index))
-
-_CALLS = 3  # of our kernels, for one loss and its gradient
-
-
-def _passes_saved(loss: Loss, logits: Logits, sizes: list[int]) -> float:
-    """Over the logits, if they are in memory."""
-    x, trains = example(logits.node), example(loss.node).requires_grad
-    classes, is_half = sizes[logits.dim], x.dtype in HALF_DTYPES
-    if not x.is_cuda:
-        return 0.0 if classes < 10 else 10.0 if trains else 2.0
-    if trains and loss.is_gather:  # stock scatters the gradient into a tensor of zeros
-        return 4.0
-    if hint(x.stride(logits.dim)) != 1:
-        return 3.5 if trains else 0.9
-    if classes >= 16384 and math.prod(sizes) <= 128 * classes:  # Inductor takes several launches
-        return 8.0 if trains else 2.0
-    if classes % 8:  # Inductor loads such rows one element at a time
-        return (2.0 if is_half else 1.5) * (1.0 if trains else 0.5)
-    if is_half and classes > 1024:
-        return 1.2 if trains else 0.9
-    return 0.0
-
-
-def _reason_to_decline(loss: Loss, logits: Logits) -> Reason | None:
-    x = example(logits.node)
-    if (sizes := hinted_shape(x)) is None:
-        return reasons.SIZED_BY_DATA
-    if not (passes := _passes_saved(loss, logits, sizes)):
-        return reasons.AS_FAST
-    trains, is_product = example(loss.node).requires_grad, read_linear(logits) is not None
-    if not (
-        logits.node.op == "placeholder" or any(user.op == "output" for user in logits.node.users)
-    ):
-        if is_product and trains and not loss.is_gather:
-            if fusion.is_ragged(x):
-                return reasons.PADDED_LOGITS
-            if model.takes_fresh_pages(x) and not logits.slices:
-                return reasons.OVERWRITES_PRODUCT
-        if not is_product and (passes := passes - 1.5) <= 0:
-            return reasons.FUSED_WITH_INPUT
-    kept = math.prod(hinted_shape(example(loss.input.node)) or sizes)
-    passes -= 2 * (math.prod(sizes) / kept - 1) * trains  # the gradient of what is cut off
-    device = model.DEVICES[x.device.type]
-    if passes * kept * x.itemsize / device.bytes_per_us < _CALLS * device.least_gain_us:
-        return reasons.TOO_SMALL
-    return None
 
 
 def _offer_loss(loss: Loss, logits: Logits) -> None:
@@ -117,26 +69,44 @@ def _offer(match: Match) -> Proposal | None:
     check_plain(x)
     if example(loss.node).dtype not in (x.dtype, torch.float32 if x.dtype in HALF_DTYPES else None):
         return None
-    reason = _reason_to_decline(loss, path[-1])
-    return Proposal(x, partial(_offer_loss, loss, path[-1]), reason, is_reported=False)
+    cost = _cost.of_loss(loss, path[-1])
+    return Proposal(x, partial(_offer_loss, loss, path[-1]), cost, is_reported=False)
+
+
+def _stores_large(logits: Node) -> bool:
+    """Whether only our kernels would need them whole, and they outgrow what they are made from."""
+    origin = fusion.producer(logits)
+    others = (reader for reader in fusion.readers(origin) if not nodes.is_kernel(reader))
+    is_stored = fusion.is_opaque(origin) or any(map(fusion.is_opaque, others))
+    return not is_stored and fusion.is_expansion(logits)
 
 
 @RULE.rewrite("cross_entropy", any_call(fastops._either.default))
 def _choose(match: Match) -> Proposal | None:
     """Between the fused loss, which saves its logits, and stock's, which may not."""
     either, logits = match.output_node(), match.args[2]
+    reason = None
+    if match.args[3] and not saved.may_save(logits):
+        reason = reasons.SAVES_A_COPY
+    elif _stores_large(logits):
+        reason = reasons.STORES_LARGE
     return Proposal(
         value(logits),
         partial(saved.choose, either, ours=True),
-        reasons.SAVES_A_COPY if match.args[3] and not saved.may_save(logits) else None,
+        reason,
+        reads=logits,
         otherwise=partial(saved.choose, either, ours=False),
         is_reported=not nodes.is_backward(either),
     )
 
 
 def _is_worth_fusing(node: Node) -> bool:
-    # On the CPU our exponentials save more than another pass costs.
-    return value(node).is_cuda and fusion.is_better_made_by_inductor(node)
+    """On the CPU our exponentials save more than another pass costs, unless that needs memory."""
+    if value(node).is_cuda:
+        return fusion.is_better_made_by_inductor(node)
+    logits = fusion.producer(nodes.source(node))
+    is_summed = any(reader.target is aten.add.Tensor for reader in fusion.readers(node))
+    return is_summed and logits.op != "placeholder"
 
 
 @RULE.rewrite(

@@ -1,46 +1,23 @@
 """Fuses a cross entropy with the linear layer before it, so that the logits are never whole."""
 
-import math
 import operator
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from ...core import nodes, reasons
 from ...core.compat import Match
-from ...core.nodes import Call, aten, fastops, hint, hinted_shape, value
-from ...core.reasons import Invalid, Reason
-from ...core.rule import Proposal, Rule, Stage, any_call, replacing
-from ...core.user_graph import as_read_by, caller_before, check_plain, example, name, readers
-from . import _operands
+from ...core.nodes import Call, aten, fastops, value
+from ...core.reasons import Invalid
+from ...core.rule import Proposal, Rule, Stage, any_call
+from ...core.user_graph import as_read_by, caller_before, check_plain, example
+from . import _cost, _operands
 from ._logits import Linear, Logits, Loss, any_varies, is_replaceable, read_linear
 
 RULE = Rule(order=10, example=lambda x, index: F.cross_entropy(F.linear(x, x.cos()), index))
-
-# By device, the bytes of logits up to which chunks save little, and cost the host more.
-_FEW_LOGITS = {"cpu": 4 << 20, "cuda": 256 << 20}
-
-
-def _reason_to_decline(loss: Loss, logits: Logits, linear: Linear) -> Reason | None:
-    result, sizes = example(logits.node), hinted_shape(example(loss.input.node))
-    width = hint(example(linear.x).size(-1))
-    if sizes is None or width is None:
-        return reasons.SIZED_BY_DATA
-    classes = sizes[loss.input.dim]
-    rows, trains = math.prod(sizes) // classes, example(loss.node).requires_grad
-    if rows * classes * result.itemsize <= _FEW_LOGITS[result.device.type] or classes < 2 * width:
-        return reasons.FEW_LOGITS
-    if trains and loss.reduction == "none":
-        return reasons.FOURTH_MATMUL
-    heads = sum(name(user) == name(logits.node) for user in readers(linear.matrix))
-    if trains and heads > 1 and rows < width:
-        return reasons.MANY_HEADS
-    return None
 
 
 def _scale_and_cap(logits: Logits, call: Call) -> tuple[float, float | None, Node | None]:
@@ -103,8 +80,8 @@ def _fuse(match: Match) -> Proposal | None:
         raise Invalid(reasons.LOGITS_NEEDED)
     if path[-1].cap is None and any_varies(path[-1].scale):
         raise Invalid(reasons.VARYING_SCALE)
-    reason = _reason_to_decline(loss, path[-1], linear)
-    return Proposal(logits, partial(_fuse_linear, loss, path, linear), reason)
+    cost = _cost.of_head(loss, path[-1], linear)
+    return Proposal(logits, partial(_fuse_linear, loss, path, linear), cost)
 
 
 @RULE.rewrite("linear_cross_entropy_backward", any_call(fastops._reading.default))
@@ -116,20 +93,19 @@ def _remove_marker(match: Match) -> Proposal | None:
 
 
 @RULE.rewrite(
-    "checkpointed_linear_cross_entropy", any_call(fastops._linear_cross_entropy_stats.default)
+    "linear_cross_entropy", any_call(fastops._linear_cross_entropy_stats.default), stage=Stage.SPLIT
 )
-def _checkpointed(match: Match) -> Proposal | None:
-    """The backward will run this node again, so the forward needs only the statistics."""
+def _drop_unread_gradients(match: Match) -> Proposal | None:
+    """Each costs a matmul. None is read if the loss is detached, or if the backward makes them."""
     node = match.output_node()
-    arguments: Any = node.args
-    recomputed = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
-    stats = next((user for user in node.users if user.args[1] == 0), None)
-    if node.meta.get("recompute") not in recomputed or not any(arguments[-1]) or stats is None:
+    *operands, grad_output, needs_grad = node.args
+    is_read = [any(item.args[1] == i and item.users for item in node.users) for i in (1, 2, 3)]
+    if is_read == list(needs_grad):  # type: ignore[arg-type]
         return None
 
-    def build(call: Call) -> Node:
-        alone = call(node.target, *arguments[:-2], None, [False] * 3)
-        alone.meta["recompute"] = CheckpointPolicy.PREFER_SAVE
-        return call(operator.getitem, alone, 0)
+    def apply() -> None:
+        rest = grad_output if any(is_read) else None, is_read
+        node.replace_all_uses_with(nodes.caller_before(node)(node.target, *operands, *rest))
+        nodes.erase_if_dead(node)
 
-    return replacing(stats, build, arguments[0])
+    return Proposal(value(nodes.source(node)), apply, is_reported=False)

@@ -1,26 +1,17 @@
 """Sends `F.normalize` to our kernel, where nothing else needs the norm."""
 
 import math
-from functools import partial
 
 import torch
 
 from ...core import nodes
 from ...core.compat import KeywordArg, Match
-from ...core.nodes import HALF_DTYPES, aten, fastops
+from ...core.nodes import aten, fastops
 from ...core.rule import Proposal, Rule, op, replacing
-from ...cost import model
-from .p_norm import find_norm
+from ...cost import dense
+from .p_norm import find_norm, table_name
 
 RULE = Rule(order=90, example=lambda x, index: torch.nn.functional.normalize(x.detach()))
-
-
-def _gain(p: float, shape: model.Shape) -> float:
-    if shape.device == "cuda" or p != 2:
-        return 0.0
-    if shape.stride == 1:
-        return 1.0 if shape.n <= 4 or (shape.n >= 256 and shape.dtype in HALF_DTYPES) else 0.0
-    return 1.0 if shape.stride >= 16 and shape.n > 8 else 0.0
 
 
 _CLAMPED = op(aten.clamp_min.default, KeywordArg("norm"), KeywordArg("eps"))
@@ -43,5 +34,6 @@ def _normalize(match: Match) -> Proposal | None:
     is_dense = nodes.is_contiguous(x)
     kernel = fastops._normalize.default if is_dense else fastops.normalize.default
     dim = norm.dims[0] if is_dense else norm.dims
-    reason = model.reason_to_decline([x], norm.dims, result, partial(_gain, norm.p))
-    return replacing(result, lambda call: call(kernel, x, norm.p, dim, float(eps)), x, reason)
+    name, matched = table_name("normalize", norm.p), [*match.nodes, *norm.matched]
+    cost = dense.estimate(name, [x], norm.dims, result, matched)
+    return replacing(result, lambda call: call(kernel, x, norm.p, dim, float(eps)), x, cost)

@@ -5,7 +5,6 @@ A hand-written norm loses only its forward, so its gradient at zero stays what i
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +14,7 @@ from ...core import nodes
 from ...core.compat import KeywordArg, Match, PatternExpr
 from ...core.nodes import CAST, HALF_DTYPES, Call, aten, fastops, value
 from ...core.rule import Proposal, Rule, op, reductions, replacing
-from ...cost import fusion, model
-from ...cost.model import FRESH_PAGES, Shape, has_tall_columns
+from ...cost import dense, fusion
 
 RULE = Rule(order=100, example=lambda x, index: x.norm(dim=1))
 
@@ -83,31 +81,9 @@ def _as_norm(match: Match) -> _Norm | None:
     return _Norm(x, p, dims, result, match.nodes)
 
 
-def _has_thin_columns(shape: Shape) -> bool:
-    """Inductor leaves most of each vector, or of each load, empty on these."""
-    return 1 < shape.stride < 16 and shape.n >= 256
-
-
-def _transposes_quickly(shape: Shape) -> bool:
-    """Our kernel turns tiny rows into columns, at a cost that grows with their length."""
-    has_wide_shuffles = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return has_wide_shuffles or shape.n <= 3 or shape.dtype in HALF_DTYPES
-
-
-def _gain(p: float, shape: Shape) -> float:
-    if shape.device == "cuda":
-        return 1.5 if _has_thin_columns(shape) else 0.0
-    is_quick = p in (1, 2, 3)
-    if not is_quick and not math.isinf(p):
-        return 0.0
-    if p == 3 and shape.n <= 8:  # the root is most of the work
-        return 8.0
-    if shape.stride == 1:
-        if shape.n <= 8:
-            return 2.0 if _transposes_quickly(shape) else 0.0
-        # Inductor adds one long row into a single vector.
-        return 2.0 if is_quick and shape.n >= 65536 else 0.0
-    return 4.0 if is_quick and (has_tall_columns(shape) or _has_thin_columns(shape)) else 0.0
+def table_name(kernel: str, p: float) -> str:
+    """The orders 1 and 2 cost the same, and so do the two infinities."""
+    return f"{kernel}_{2 if p == 1 else abs(p) if math.isinf(p) else p:g}"
 
 
 @RULE.rewrite("p_norm", _patterns())
@@ -143,8 +119,8 @@ def _forward(match: Match) -> Proposal | None:
         for old in derivatives:
             nodes.replace(old, lambda call: call(aten.pow.Tensor_Scalar, new, 1 - p))
 
-    reason = model.reason_to_decline([x], dims, result, partial(_gain, p), matched)
-    return Proposal(value(x), apply, reason)
+    cost = dense.estimate(table_name("p_norm", p), [x], dims, result, matched)
+    return Proposal(value(x), apply, cost, x)
 
 
 def find_norm(result: Any) -> _Norm | None:
@@ -218,16 +194,6 @@ def _is_gradient(match: Match, p: float, dims: list[int]) -> bool:
     return p < 1 if "one_minus_p" in found else p > 1 if "p_minus_1" in found else p == 2
 
 
-def _backward_gain(p: float, shape: Shape) -> float:
-    """Only under an infinite p does Inductor's gradient reduce, and so fall behind."""
-    if shape.device == "cuda":
-        return 0.0
-    if math.isinf(p):
-        return 4.0 if shape.stride == 1 or shape.stride >= 16 else 0.0
-    is_fresh = shape.bytes >= FRESH_PAGES and not shape.has_spare_buffer
-    return 0.5 if is_fresh and p in (1, 2, 3) and shape.dtype not in HALF_DTYPES else 0.0
-
-
 @RULE.rewrite("p_norm_backward", _backward_patterns(), keywords=("memory_format",))
 def _backward(match: Match) -> Proposal | None:
     x, grad, norm = (match.kwargs[name] for name in ("x", "grad", "norm"))
@@ -250,5 +216,5 @@ def _backward(match: Match) -> Proposal | None:
         per_row = (t if value(t).dim() else call(aten.view.default, t, ones) for t in (grad, norm))
         return call(fastops._p_norm_gradient.default, x, *per_row, p, dims)
 
-    reason = model.reason_to_decline([x], dims, result, partial(_backward_gain, p))
-    return replacing(result, build, x, reason)
+    cost = dense.estimate(table_name("p_norm_backward", p), [x], dims, result, match.nodes)
+    return replacing(result, build, x, cost)

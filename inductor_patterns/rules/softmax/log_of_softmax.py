@@ -18,7 +18,7 @@ from ...core.rule import Proposal, Rule, Stage, any_call, op, replacing
 from ...core.user_graph import example
 from .softmax import BACKWARD, shifted_logits, softmax_of
 
-RULE = Rule(order=30, example=lambda x, index: x.softmax(1).log(), calls_kernels=False)
+RULE = Rule(order=30, example=lambda x, index: x.softmax(1).log())
 
 
 def _is_cast(node: Node) -> bool:

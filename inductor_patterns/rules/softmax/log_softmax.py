@@ -1,12 +1,9 @@
 """Sends log_softmax and its gradient to our kernels, under the checks of the rule for softmax."""
 
-from torch.fx import Node
-
-from ...core import nodes, reasons
+from ...core import nodes
 from ...core.compat import KeywordArg, Match, PatternExpr
-from ...core.nodes import HALF_DTYPES, aten, fastops, value
+from ...core.nodes import aten, fastops
 from ...core.rule import Proposal, Rule, op
-from ...cost import fusion, model
 from . import softmax
 from .softmax import GRAD, OUTPUT, row_sum
 
@@ -21,14 +18,7 @@ def _log_softmax_of(shifted: PatternExpr) -> PatternExpr:
 
 @RULE.rewrite("log_softmax", map(_log_softmax_of, softmax.shifted_logits()))
 def _forward(match: Match) -> Proposal | None:
-    # Our softmax still gains when it must map its result, but log_softmax does not.
-    def veto(x: Node, result: Node) -> reasons.Reason | None:
-        maps = value(result).dtype == value(x).dtype and model.takes_fresh_pages(value(x))
-        return (
-            reasons.OVERWRITES_PRODUCT if maps and fusion.is_spent_product(x, match.nodes) else None
-        )
-
-    return softmax.forward(match, fastops._log_softmax.default, veto)
+    return softmax.forward(match, "log_softmax")
 
 
 def _reads_log_probs(match: Match) -> bool:
@@ -44,10 +34,6 @@ def _reads_log_probs(match: Match) -> bool:
     return is_ours or isinstance(_log_softmax_of(KeywordArg("shifted")).match(node), Match)
 
 
-def _backward_gain(shape: model.Shape) -> float:
-    return softmax.backward_gain(shape, shape.n >= 256 or shape.dtype in HALF_DTYPES)
-
-
 _SPREAD = op(aten.mul.Tensor, op(aten.exp.default, OUTPUT), row_sum(GRAD))
 
 
@@ -55,4 +41,4 @@ _SPREAD = op(aten.mul.Tensor, op(aten.exp.default, OUTPUT), row_sum(GRAD))
 def _backward(match: Match) -> Proposal | None:
     if not nodes.has_kernel(match.kwargs["output"]) or not _reads_log_probs(match):
         return None  # the kernel's exponential overflows early
-    return softmax.backward(match, fastops._log_softmax_backward.default, _backward_gain)
+    return softmax.backward(match, "log_softmax_backward")

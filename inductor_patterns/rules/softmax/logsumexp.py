@@ -9,7 +9,7 @@ from ...core import nodes
 from ...core.compat import KeywordArg, Match, PatternExpr
 from ...core.nodes import Call, aten, fastops, value
 from ...core.rule import Proposal, Rule, op, replacing
-from ...cost import model
+from ...cost import dense
 from . import softmax
 from .softmax import GRAD, OUTPUT, X
 
@@ -42,15 +42,7 @@ def _forward(match: Match) -> Proposal | None:
             return nodes.reduce(call, fastops._logsumexp.default, x, dims[0], result)
         return call(fastops.logsumexp.default, x, dims, value(result).dim() == value(x).dim())
 
-    return replacing(
-        result, build, x, model.reason_to_decline([x], dims, result, softmax.forward_gain)
-    )
-
-
-def _backward_gain(shape: model.Shape) -> float:
-    # Inductor's is pointwise, and ours can only win on page faults.
-    is_fresh = shape.device == "cpu" and shape.bytes >= model.FRESH_PAGES
-    return softmax.backward_gain(shape) if is_fresh else 0.0
+    return replacing(result, build, x, dense.estimate("logsumexp", [x], dims, result, match.nodes))
 
 
 _PROBS = op(aten.exp.default, op(aten.sub.Tensor, X, OUTPUT))
@@ -74,7 +66,7 @@ def _backward(match: Match) -> Proposal | None:
     if source is not x or not lined_up or value(x).dtype != value(output).dtype:
         return None
     nodes.check_sealed(match.nodes, result)
-    reason = model.reason_to_decline([x], dims, result, _backward_gain)
+    cost = dense.estimate("logsumexp_backward", [x], dims, result, match.nodes)
     return replacing(
-        result, lambda call: call(fastops._logsumexp_gradient.default, x, grad, dims), x, reason
+        result, lambda call: call(fastops._logsumexp_gradient.default, x, grad, dims), x, cost
     )

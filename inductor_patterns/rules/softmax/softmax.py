@@ -9,10 +9,9 @@ from torch.fx import Node
 
 from ...core import nodes
 from ...core.compat import KeywordArg, Match, PatternExpr
-from ...core.nodes import CAST, HALF_DTYPES, aten, fastops, value
+from ...core.nodes import CAST, aten, fastops, value
 from ...core.rule import Proposal, Rule, op, replacing
-from ...cost import model
-from ...cost.model import FRESH_PAGES, Shape
+from ...cost import dense
 
 RULE = Rule(order=70, example=lambda x, index: x.softmax(1))
 
@@ -85,30 +84,12 @@ def _before_relayout(x: Node, dim: int) -> Node:
     return x
 
 
-def _fills_cpu_vectors(shape: Shape) -> bool:
-    return shape.n >= 10 and (shape.inner == 1 or shape.inner >= 16)
-
-
-def forward_gain(shape: Shape) -> float:
-    if shape.device == "cpu":
-        return 1.5 if _fills_cpu_vectors(shape) else 0.0
-    half, n = shape.dtype in HALF_DTYPES, shape.n
-    if shape.outer * shape.inner <= 128 and n >= 16384:  # Inductor takes several launches
-        return 1.0
-    if shape.inner > 1:
-        return 1.0 if half else 0.5 if n > 8 else 0.0
-    if n % 4:  # Inductor loads such rows one element at a time
-        return 1.0 if n <= 256 or n > 1024 else 0.2 * half
-    if n > 1024 and half:
-        return 0.6
-    return 0.3 if n >= 16384 else 0.0
+def _kernel(name: str) -> Any:
+    return getattr(fastops, f"_{name}").default
 
 
 @RULE.rewrite("softmax", map(softmax_of, shifted_logits()))
-def forward(
-    match: Match, kernel: Any = fastops._softmax.default, veto: Any = None
-) -> Proposal | None:
-    """`veto(x, result)` may give a further reason to decline."""
+def forward(match: Match, name: str = "softmax") -> Proposal | None:
     x, result = match.kwargs["x"], match.output_node()
     dims = reduced_axes(match, x)
     if dims is None or len(dims) != 1:
@@ -122,23 +103,8 @@ def forward(
     x, result = nodes.without_casts(x, result)
     x = _before_relayout(x, dims[0])
     arguments = x, dims[0], value(result).dtype, temperature
-    reason = (veto and veto(x, result)) or model.reason_to_decline([x], dims, result, forward_gain)
-    return replacing(result, lambda call: call(kernel, *arguments), x, reason)
-
-
-def backward_gain(shape: Shape, has_quicker_rows: bool = False) -> float:
-    half, n = shape.dtype in HALF_DTYPES, shape.n
-    if shape.device == "cpu":
-        # This does little arithmetic, so working in place is worth more than our kernel is.
-        if shape.has_spare_buffer or not _fills_cpu_vectors(shape):
-            return 0.0
-        is_quicker = shape.bytes >= 8 << 20 if shape.inner > 1 else has_quicker_rows
-        return 0.5 if is_quicker or shape.bytes >= FRESH_PAGES else 0.0
-    if shape.inner > 1:
-        return 0.4 if n > 512 or (half and 8 < n <= 32) else 0.0
-    if n % 2 and (n > 16384 or (half and not 128 < n <= 1024)):
-        return 0.6
-    return 0.3 if n * shape.dtype.itemsize > 128 * 1024 else 0.0
+    cost = dense.estimate(name, [x], dims, result, match.nodes, overwrites=True)
+    return replacing(result, lambda call: call(_kernel(name), *arguments), x, cost)
 
 
 _WEIGHTED = op(aten.mul.Tensor, GRAD, OUTPUT)
@@ -149,9 +115,7 @@ BACKWARD = op(
 
 # It follows the forward, since whether that one's result is in memory decides it.
 @RULE.rewrite("softmax_backward", [BACKWARD])
-def backward(
-    match: Match, kernel: Any = fastops._softmax_backward.default, gain: model.Gain = backward_gain
-) -> Proposal | None:
+def backward(match: Match, name: str = "softmax_backward") -> Proposal | None:
     grad, output = match.kwargs["grad"], match.kwargs["output"]
     dims = reduced_axes(match, grad)
     if dims is None or len(dims) != 1 or not nodes.are_alike(grad, output):
@@ -167,5 +131,5 @@ def backward(
     if temperature is not None:
         (result,) = result.users
     arguments = grad, output, dims[0], value(result).dtype, temperature or 1.0
-    reason = model.reason_to_decline([grad, output], dims, result, gain)
-    return replacing(result, lambda call: call(kernel, *arguments), grad, reason)
+    cost = dense.estimate(name, [grad, output], dims, result, match.nodes, overwrites=True)
+    return replacing(result, lambda call: call(_kernel(name), *arguments), grad, cost)

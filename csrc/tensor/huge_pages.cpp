@@ -1,0 +1,97 @@
+// A large result is usually fresh from the operating system, and faulting it in 4 KiB at a time
+// takes several times as long as filling it. But a virtual machine may hand free huge pages back to
+// its host, and they then take longer than small ones. So every fault is timed, and the time that
+// it saves or loses goes into a budget. While that is spent, results get small pages.
+#include "tensor/huge_pages.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <mutex>
+
+#include "tensor/tensor.h"
+
+namespace fastops {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+constexpr uintptr_t kHugePage = 2 << 20;
+// A quicker write has found its page mapped already.
+constexpr Seconds kLeastFault{10e-6};
+
+Seconds time_to_touch(char* first, size_t bytes, size_t step) {
+  const auto start = Clock::now();
+  for (size_t at = 0; at < bytes; at += step) {
+    *static_cast<volatile char*>(first + at) = 0;
+  }
+  return Clock::now() - start;
+}
+
+// What the small pages of one huge page take to fault in, from a sample.
+Seconds time_of_small_pages() {
+  constexpr size_t kSample = kHugePage / 16;
+  Seconds least{1};
+  for (int i = 0; i < 3; ++i) {
+    void* at = mmap(nullptr, kSample, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    STD_TORCH_CHECK(at != MAP_FAILED, "fastops: not enough memory");
+    least = std::min(least, time_to_touch(static_cast<char*>(at), kSample, getpagesize()));
+    munmap(at, kSample);
+  }
+  return least * (kHugePage / kSample);
+}
+
+// The time that huge pages may yet lose. It grows by a hundredth of the time that passes.
+class Budget {
+ public:
+  bool is_spent() {
+    const std::lock_guard lock(mutex_);
+    const auto now = Clock::now();
+    left_ = std::min(left_ + Seconds(now - std::exchange(last_, now)) / 100, kMost);
+    return left_ <= Seconds{};
+  }
+
+  void add(Seconds saved, size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    // Memory that the process has never had is slow in pages of any size.
+    const bool is_new = bytes > 2 * largest_;
+    largest_ = std::max(largest_, bytes);
+    left_ = std::min(left_ + (is_new ? Seconds{} : saved), kMost);
+  }
+
+ private:
+  static constexpr Seconds kMost{0.1};
+  std::mutex mutex_;
+  Seconds left_ = kMost;
+  Clock::time_point last_ = Clock::now();
+  size_t largest_ = 0;
+};
+
+}  // namespace
+
+void prefer_huge_pages(void* data, size_t bytes) {
+  static Budget budget;
+  if (bytes < 2 * kHugePage || budget.is_spent()) {
+    return;
+  }
+  static const Seconds small_pages = time_of_small_pages();
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  char* const first = static_cast<char*>(data) + -address % kHugePage;
+  const int64_t pages = (bytes - -address % kHugePage) / kHugePage;
+  madvise(first, pages * kHugePage, MADV_HUGEPAGE);
+
+  std::atomic<double> saved = 0;
+  parallel_for(0, pages, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t page = begin; page < end; ++page) {
+      const Seconds taken = time_to_touch(first + page * kHugePage, 1, 1);
+      saved += taken < kLeastFault ? 0 : (small_pages - taken).count();
+    }
+  });
+  budget.add(Seconds(saved) / std::min<int64_t>(pages, get_num_threads()), bytes);
+}
+
+}  // namespace fastops

@@ -1,0 +1,157 @@
+"""`python -m fastops bench calibrate`: measures the cost model's table for this kind of device."""
+
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..._compile import switches
+from .. import timing
+from ..info import device_name
+from ..profiling import compile_variant, kernels_run
+from . import workers
+from .grid import Point, points
+
+_kernels = torch.ops.fastops
+
+
+def _times(variants: dict[str, Callable[[], Any]], device: str) -> dict[str, float]:
+    calls = {name: [call] for name, call in variants.items()}
+    if device == "cuda":
+        return timing.device_times(calls)
+    return timing.medians(timing.wall_rounds(calls, calls_per_turn=2))
+
+
+def _copy_us(device: str, size: int) -> float:
+    """For each byte that is read or written."""
+    source, target = torch.randn(2, size // 4, device=device)
+    return _times({"copy": partial(torch.neg, source, out=target)}, device)["copy"] / (2 * size)
+
+
+def _host_us(call: Callable[[], Any], device: str) -> float:
+    """The GPU's queue holds this many calls, so none waits for it."""
+
+    def turn() -> float:
+        getattr(torch, device).synchronize()
+        start = time.perf_counter()
+        for _ in range(20):
+            call()
+        return (time.perf_counter() - start) * 1e6 / 20
+
+    return sorted(turn() for _ in range(31))[15]
+
+
+def _machine(device: str) -> dict[str, Any]:
+    from inductor_patterns.cost import hardware
+
+    on_gpu = device == "cuda"
+    bandwidth, processors = hardware.units(torch.device(device))
+    size, side = (256 << 20, 4096) if on_gpu else (8 << 20, 1024)
+    matrix = torch.randn(side, side, device=device).to(torch.bfloat16 if on_gpu else torch.float32)
+    matmul_us = _times({"matmul": lambda: matrix @ matrix}, device)["matmul"]
+    fresh = 1 << 28  # more than the workers' malloc keeps
+    fill_us = 0 if on_gpu else _times({"fill": lambda: torch.ones(fresh // 4)}, device)["fill"]
+
+    # Tensors of unlike sizes get a kernel each.
+    tensors = [torch.randn(rows, 64, device=device) for rows in range(16, 36)]
+    few, many = (partial(torch.compile(_sines, dynamic=False), tensors[:n]) for n in (4, 20))
+    x, index = tensors[0], torch.randint(16, (100_000 if on_gpu else 100,), device=device)
+    csr = _kernels._index_to_csr.default(index[:100], 16, False, None)
+    rest = "sum", x.dtype, index[:100], False, None, None
+    calls = {
+        "aten": partial(torch.mm, x, x.T),
+        "dense": partial(_kernels._softmax.default, x, 1, x.dtype, 1.0),
+        "segment": partial(_kernels._segment_reduce.default, x, 0, *csr, *rest),
+        "sort": partial(
+            _kernels._index_to_csr.default, index, 20_000 if on_gpu else 16, False, None
+        ),
+    }
+    host_us = {name: _host_us(call, device) for name, call in calls.items()}
+    host_us["inductor"] = (_host_us(many, device) - _host_us(few, device)) / 16
+    copy_us = _copy_us(device, size)
+    return {
+        "machine": f"{device_name(device)}, torch {torch.__version__}",
+        "bandwidth": 1 / copy_us / bandwidth,
+        "flops": 2 * side**3 / matmul_us / processors,
+        "mapping_us_per_byte": max(fill_us / fresh - copy_us, 0),
+        "host_us": host_us,
+    }
+
+
+def _sines(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor.sin() for tensor in tensors]
+
+
+def _prepare(numbers: Sequence[int], device: str) -> Callable[[], list[Any]]:
+    """Inputs are made anew for timing, since all of them together would not fit in memory."""
+    every, threads, compiled = points(device), torch.get_num_threads(), []
+
+    def calls(point: Point, functions: Sequence[Any]) -> dict[str, Callable[[], Any]]:
+        torch.set_num_threads(1 if point.is_serial else threads)
+        inputs = point.inputs()
+        return {str(side): point.run(function, inputs) for side, function in enumerate(functions)}
+
+    for point in (every[number] for number in numbers):
+        switches.disable()
+        switches.enable(point.rule, force=True)
+        functions = [compile_variant(point.function, with_rules) for with_rules in (False, True)]
+        stock, ours = calls(point, functions).values()
+        stock(), ours()
+        if not kernels_run(ours):
+            raise AssertionError(f"{point.name} {point.shape}: no kernel of ours ran")
+        compiled.append((point, functions))
+
+    def measure() -> list[Any]:
+        rows = []
+        for point, functions in compiled:
+            us = _times(calls(point, functions) | point.extras(), device)
+            size = point.bytes * (threads if point.is_serial else 1)  # one thread copies slowly
+            rows.append((point.name, point.shape, *(t / size for t in point.net(us))))
+        return rows
+
+    return measure
+
+
+def _machine_later(device: str) -> Callable[[], dict[str, Any]]:
+    return partial(_machine, device)
+
+
+def _as_json(table: dict[str, Any]) -> str:
+    """With three digits, and a line for each kernel."""
+    text = json.dumps(json.loads(json.dumps(table), parse_float=lambda t: float(f"{float(t):.3g}")))
+    return (
+        re.sub(r'(, |(?<="kernels": \{))(?="[^"]+": (\[|\{))', lambda m: m[0].strip() + "\n ", text)
+        + "\n"
+    )
+
+
+def run(device: str, match: str, jobs: int) -> None:
+    """With `match`, the kernels that do not have it in their names keep their figures."""
+    from inductor_patterns.cost import hardware
+
+    path = hardware.TABLES / f"{hardware.table_name(torch.device(device))}.json"
+    chosen = [number for number, point in enumerate(points(device)) if match in point.name]
+    if not chosen:
+        sys.exit(f"fastops bench: no kernel matches {match!r} on {device}")
+    if not os.access(path.parent, os.W_OK):
+        sys.exit(f"fastops bench: {path.parent} is not writable")
+    # The kernels' times must not include page faults, which the cost model adds itself.
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(128 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+    tasks = [partial(_prepare, chosen[job::jobs], device) for job in range(jobs)]
+    machine, *shares = workers.run([partial(_machine_later, device), *tasks], jobs + 1)
+    if machine is None or None in shares:
+        sys.exit("fastops bench: a measurement failed, so the table is unchanged")
+
+    bytes_per_us = machine["bandwidth"] * hardware.units(torch.device(device))[0]
+    measured: dict[str, list[Any]] = {}
+    for name, shape, *us_per_byte in sorted(row for share in shares for row in share):
+        measured.setdefault(name, []).append([*shape, *(us * bytes_per_us for us in us_per_byte)])
+    kept = json.loads(path.read_bytes())["kernels"] if match and path.exists() else {}
+    path.write_text(_as_json(machine | {"kernels": dict(sorted((kept | measured).items()))}))
+    print(f"Wrote {path}")

@@ -1,0 +1,32 @@
+"""Whole programs, written as their users write them. A file holds those of one field."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from .. import workers
+from ..measure import Result
+from .program import PROGRAMS, Program
+
+# They import PyTorch Geometric and transformers, which the rest of the benchmark can do without.
+_FIELDS = [
+    f"{__name__}.{name}" for name in ("graphs", "heads", "language", "vision", "recommenders")
+]
+
+
+def load() -> dict[str, Program]:
+    for module in _FIELDS:
+        importlib.import_module(module)
+    return PROGRAMS
+
+
+def _prepare(name: str, device: str, is_cold: bool) -> Callable[[], Result]:
+    from .variants import Variants
+
+    return Variants(load()[name], device, is_cold).measure
+
+
+def measure(names: Sequence[str], device: str, jobs: int, is_cold: bool) -> list[Result | None]:
+    """None for a program that failed. If `is_cold`, each compiles with empty caches."""
+    tasks = [partial(_prepare, name, device, is_cold) for name in names]
+    return list(workers.run(tasks, jobs, _FIELDS))

@@ -1,0 +1,120 @@
+"""Compiles one program without and with the rules, and measures both."""
+
+import contextlib
+import copy
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from .... import _compat
+from ... import timing
+from ...profiling import Footprint, footprint, own_backend
+from ..measure import Result
+from .program import Program, Scale, Workload
+
+STOCK, OURS = "compile", "compile+fastops"
+_QUEUED_STEPS = 5
+
+
+def _step(work: Workload, function: Callable[..., Any], model: Any, *batch: Any) -> list[Tensor]:
+    """Returns the outputs, and then the gradients."""
+    with torch.set_grad_enabled(work.trains):
+        outputs = function(model, *batch)
+    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
+    trained = [p for p in model.parameters() if p.requires_grad]
+    gradients = torch.autograd.grad(outputs[0], trained, allow_unused=True) if work.trains else ()
+    return [*outputs, *(gradient for gradient in gradients if gradient is not None)]
+
+
+class Variants:
+    """Stock's and ours, each compiled on every batch of the program."""
+
+    def __init__(self, program: Program, device: str, is_cold: bool = False) -> None:
+        torch.manual_seed(0)
+        with torch.device(device):
+            self._work = program.build(Scale(device == "cuda"))
+        self._program, self._device = program, device
+        self._dynamic = len(self._work.batches) > 1 or None
+        self._compiled: dict[str, Callable[..., Any]] = {}
+        self._compile_us: dict[str, float] = {}
+        if is_cold:  # or the first variant would pay for starting the compiler
+            torch.compile(lambda x: x.sin())(torch.ones(1, device=device, requires_grad=True))
+        for name in (STOCK, OURS):
+            with self._compiling(is_cold):
+                backend, start = own_backend(name == OURS), time.perf_counter()
+                self._compiled[name] = torch.compile(
+                    self._work.step, backend=backend, dynamic=self._dynamic
+                )
+                self._run(name, self._work.batches[0])
+                if is_cold:
+                    self._compile_us[name] = (time.perf_counter() - start) * 1e6
+                # A frame that several layers share compiles again once it has seen other sizes.
+                for batch in self._work.batches[:4]:
+                    self._run(name, batch)
+
+    @contextlib.contextmanager
+    def _compiling(self, is_cold: bool) -> Iterator[None]:
+        _compat.dynamo_pgo.reset_code_state()  # or the second variant would learn from the first
+        with (
+            _compat.fresh_cache() if is_cold else contextlib.nullcontext(),
+            _compat.autograd_config.patch(self._work.autograd_config),
+            _compat.dynamo_config.patch(recompile_limit=64),
+        ):
+            yield
+
+    def _run(self, name: str, batch: tuple[Any, ...]) -> list[Tensor]:
+        autocasts = self._work.autocasts and self._device == "cuda"
+        forward = torch.autocast(self._device, torch.bfloat16, autocasts)(self._compiled[name])
+        return _step(self._work, forward, self._work.model, *batch)
+
+    def _stream(self, name: str) -> Callable[[], object]:
+        batches = itertools.cycle(self._work.batches)
+        return lambda: self._run(name, next(batches))
+
+    def footprints(self) -> dict[str, Footprint]:
+        return {name: footprint(self._stream(name)) for name in self._compiled}
+
+    def errors(self) -> dict[str, float]:
+        """Of all results and gradients, relative to eager mode in a wider dtype."""
+        work, batch = self._work, self._work.batches[0]
+        wide = torch.float32 if self._device == "cuda" else torch.float64
+        widened = (t.to(wide, copy=True) if t.is_floating_point() else t for t in batch)
+        with mock.patch.object(Tensor, "float", lambda tensor: tensor.to(wide)):
+            exact = _step(work, work.step, copy.deepcopy(work.model).to(wide), *widened)
+
+        def norm(tensors: Any) -> float:
+            return torch.stack([t.detach().to(wide).norm() for t in tensors]).norm().item()
+
+        def error(name: str) -> float:
+            results = self._run(name, tuple(t.clone() for t in batch))  # a step may edit them
+            return norm(itertools.starmap(torch.sub, zip(results, exact, strict=True)))
+
+        return {name: error(name) / norm(exact) for name in self._compiled}
+
+    def measure(self) -> Result:
+        errors, device_us = self.errors(), {}
+        streams = {name: self._stream(name) for name in self._compiled}
+        if self._device == "cuda":
+            # Wall times first: once the profiler has looked at the GPU, every launch costs more.
+            us = timing.queued_times(streams, _QUEUED_STEPS)
+            device_us = {name: timing.busy_time(self._stream(name)) for name in streams}
+        else:
+            us = timing.wall_times({name: [stream] for name, stream in streams.items()})
+        footprints = self.footprints()
+        return Result(
+            name=self._program.name,
+            group=self._program.group,
+            clock="wall",
+            us=us,
+            kernels=footprints[OURS].kernels,
+            peak_bytes={name: found.peak_bytes for name, found in footprints.items()},
+            device_us=device_us,
+            compile_us=self._compile_us,
+            errors=errors,
+            matmul_flops={name: found.matmul_flops for name, found in footprints.items()},
+        )

@@ -1,0 +1,53 @@
+"""Runs measurements in processes of their own, which compile side by side and time alone."""
+
+import multiprocessing
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+# Compiles, and returns the function that times.
+Prepare = Callable[[], Callable[[], Any]]
+
+
+def _work(prepare: Prepare, parent: Any) -> None:
+    try:
+        measure = prepare()
+        torch.cuda.empty_cache()  # the others need the GPU's memory meanwhile
+        parent.send(None)
+        parent.recv()
+        parent.send(measure())
+    except Exception:
+        traceback.print_exc()
+
+
+def _ask(child: Any) -> Any:
+    child.recv()
+    child.send("your turn")
+    return child.recv()
+
+
+def run(tasks: Sequence[Prepare], jobs: int, imports: Sequence[str] = ()) -> Iterator[Any]:
+    """Each task's result, or None if it failed. A CUDA error so ends only one of them."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["fastops", *imports])
+    for first in range(0, len(tasks), jobs):
+        children = []
+        for task in tasks[first : first + jobs]:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_work, args=(task, theirs))
+            process.start()
+            theirs.close()
+            children.append((process, ours))
+        for _, child in children:
+            child.poll(None)
+        for number, (process, child) in enumerate(children, first + 1):
+            print(f"[{number}/{len(tasks)}]", file=sys.stderr, flush=True)
+            try:
+                yield _ask(child)
+            except EOFError:
+                yield None
+            process.kill()
+            process.join()

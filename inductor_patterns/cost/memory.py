@@ -1,0 +1,146 @@
+"""Estimates the memory of a step, by playing through the buffers that Inductor will allocate.
+
+A pointwise op has no buffer unless a matmul or another opaque call reads it. A buffer is freed
+after its last reader, and a kernel that Inductor writes may put its result in that place.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ..core import compat, in_place, nodes
+from ..core.nodes import aten, fastops, likely_bytes, source
+from ..core.saved import KEEPS_SAVED
+from . import fusion
+
+_GATHERS = (aten.index, aten._unsafe_index, aten.gather, aten.embedding)
+# A few numbers for each row or index. They are the price of these kernels, and never large.
+_BOOKKEEPING = (fastops._index_to_csr.default, fastops._cross_entropy_stats.default)
+
+
+class Peak(NamedTuple):
+    bytes: int
+    alive: frozenset[str]  # the buffers at that moment, by the names of their nodes
+
+
+class Usage(NamedTuple):
+    """Above the inputs."""
+
+    peak: Peak
+    held: Peak  # from the forward to the backward, where other graphs add to it
+    sizes: dict[str, int]  # of all buffers
+
+
+def owner(node: Node) -> Node:
+    is_alias = nodes.is_view(node) or node.target in (fastops._reading.default, aten.copy_.default)
+    return owner(source(node)) if is_alias else node
+
+
+def _is_called(node: Node) -> bool:
+    return fusion.is_opaque(node) or fusion.calls(node, [aten.convolution])
+
+
+def _size(node: Node) -> int:
+    if fusion.producer(node).target in _BOOKKEEPING:
+        return 0
+    if fusion.is_scatter(node) and (base := owner(source(node))).op == "placeholder":
+        is_edit = (u.target is aten.copy_.default and u.args[0] is base for u in node.users)
+        if any(is_edit):  # Inductor then scatters into the input itself
+            return 0
+    tensor = node.meta.get("val")
+    return likely_bytes(tensor) if isinstance(tensor, torch.Tensor) else 0
+
+
+def _loads(graph: Graph) -> dict[Node, dict[Node, bool]]:
+    """For each buffer, those that its kernel reads, and whether it does so element by element."""
+    stored: dict[Node, dict[Node, bool]] = {}
+    fused: dict[Node, dict[Node, bool]] = {}
+    for node in graph.nodes:
+        is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+        is_write = node.target is aten.copy_.default
+        if is_number or (owner(node) is not node and not is_write):
+            continue
+        loads: dict[Node, bool] = {}
+        for operand in map(owner, node.all_input_nodes):
+            is_gathered = fusion.calls(node, _GATHERS) and operand is owner(source(node))
+            for buffer, in_step in (
+                {operand: True} if operand in stored else fused.get(operand, {})
+            ).items():
+                loads[buffer] = loads.get(buffer, True) and in_step and not is_gathered
+        is_item = node.target is operator.getitem
+        is_buffer = is_write or is_item or fusion.is_reduction(node) or fusion.is_scatter(node)
+        is_needed = any(map(_is_called, fusion.readers(node)))
+        (stored if is_buffer or is_needed or _is_called(node) else fused)[node] = loads
+    return stored
+
+
+def _takes_place_of(node: Node, buffer: Node, in_step: bool, donated: Collection[Node]) -> bool:
+    if buffer.op == "placeholder" and buffer not in donated:
+        return False
+    if fusion.is_scatter(node):
+        return buffer is owner(source(node)) or (in_step and buffer not in _operands(node))
+    if _is_called(node):
+        return in_place.overwrites(node, donated) and buffer is owner(source(node))
+    return in_step and not fusion.is_reduction(node) and node.target is not operator.getitem
+
+
+def _operands(node: Node) -> set[Node]:
+    return set(map(owner, node.all_input_nodes))
+
+
+def _play(
+    graph: Graph, given: Mapping[Node, str], alive: dict[str, int], donated: Collection[Node] = ()
+) -> tuple[Peak, dict[str, int]]:
+    """Updates `alive`, from which it frees those buffers that are `given` as inputs."""
+    loads = _loads(graph)
+    names = {node: given.get(node, node.name) for node in loads}
+    sizes = {names[node]: _size(node) for node in loads if node.op == "call_function"}
+    freed = {*given.values(), *sizes}
+    readers = Counter(name for read in loads.values() for name in {names[b] for b in read})
+    total = sum(alive.values())
+    peak = Peak(total, frozenset(alive))
+    for node, read in loads.items():
+        if node.op != "call_function":
+            continue
+        readers.subtract({names[buffer] for buffer in read})
+        dying = {names[b]: b for b in read if not readers[names[b]] and names[b] in freed}
+        # An opaque call allocates all its results at once.
+        items = [user for user in node.users if user.target is operator.getitem and user in loads]
+        made = {names[n]: sizes[names[n]] for n in (node, *items) if names[n] not in alive}
+        for name, buffer in dying.items():
+            is_alike = alive.get(name) == sizes[names[node]] > 0
+            if is_alike and _takes_place_of(node, buffer, read[buffer], donated):
+                total -= alive.pop(name)
+                break
+        alive.update(made)
+        total += sum(made.values())
+        if total > peak.bytes:
+            peak = Peak(total, frozenset(alive))
+        total -= sum(alive.pop(name, 0) for name in dying)
+    return peak, sizes
+
+
+def usage(graphs: Sequence[GraphModule], outputs: int) -> Usage:
+    """Of a lone graph, or of a forward with that many outputs of its own, and its backward."""
+    forward, alive = graphs[0], {}  # type: ignore[var-annotated]
+    peak, sizes = _play(forward.graph, {}, alive)
+    held = Peak(sum(alive.values()), frozenset(alive))
+    if len(graphs) == 1:
+        return Usage(peak, Peak(0, frozenset()), sizes)
+
+    results = nodes.results(forward.graph)
+    returned = {owner(node) for node in results[:outputs] if isinstance(node, Node)}
+    saved = {node.name: owner(node) for node in results[outputs:] if isinstance(node, Node)}
+    given = {
+        node: saved[node.name].name
+        for node in graphs[1].graph.find_nodes(op="placeholder")
+        if node.name in saved and saved[node.name] not in returned
+    }
+    given = {node: name for node, name in given.items() if name in alive}
+    donates = compat.autograd_config.donated_buffer and not forward.meta.get(KEEPS_SAVED)
+    later, more = _play(graphs[1].graph, given, alive, given if donates else ())
+    return Usage(max(peak, later, key=lambda found: found.bytes), held, sizes | more)

@@ -1,0 +1,54 @@
+"""Keeps a 16-bit sum by index in float32, in torch's own ops, which Inductor then fuses."""
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ...core import nodes
+from ...core.nodes import Call, likely_size, value
+from . import _scatter
+from ._scatter import Scatter
+
+# Up to this many indices, comparing all pairs is quicker than a sort.
+_FEW = 256
+
+
+def _into_whole(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor:
+    indices = [*[None] * dim, index]
+    return torch.ops.aten.index_put(base.float(), indices, terms, True).to(base.dtype)
+
+
+def _into_named_rows(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor:
+    """Widens only the rows that `index` names, and leaves the others in place."""
+    row = torch.where(index < 0, index + base.size(dim), index)
+    # Equal indices get the same slot.
+    if likely_size(index.numel()) <= _FEW:
+        slot = (row[:, None] == row).to(torch.int32).argmax(1)
+    else:
+        slot = torch.searchsorted(row.sort().values, row)
+    at_rows, at_slots = ([*[None] * dim, place] for place in (index, slot))
+    sums = torch.ops.aten.index_put(torch.zeros_like(terms), at_slots, terms, True)
+    rows = torch.ops.aten.index(base, at_rows) + torch.ops.aten.index(sums, at_slots)
+    return torch.ops.aten.index_put(base, at_rows, rows.to(base.dtype))
+
+
+def build(scatter: Scatter, call: Call) -> Node:
+    dim, rows = scatter.dim, value(scatter.base).size(scatter.dim)
+    is_sparse = 2 * likely_size(value(scatter.index).numel()) < likely_size(rows)
+    add = _into_named_rows if is_sparse else _into_whole
+
+    def widened(base: Tensor, index: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        index = index.flatten()
+        if not scatter.wraps:  # a negative index is then as bad as one that is too large
+            index = torch.where(index < 0, base.size(dim), index)
+        terms = values.float().reshape(*base.shape[:dim], index.numel(), *base.shape[dim + 1 :])
+        terms = terms if scatter.scale == 1 else terms * scatter.scale
+        if mask is not None and scatter.mask:
+            kept = mask.flatten() if scatter.mask.keeps else ~mask.flatten()
+            # Adding -0 changes nothing.
+            terms = terms.where(kept.view(-1, *[1] * (base.dim() - dim - 1)), -0.0)
+            index = index.where(kept, 0)
+        return add(base, dim, index, terms)
+
+    index, mask = _scatter.before_reshapes(scatter.index), scatter.mask and scatter.mask.node
+    return nodes.inline(call, widened, scatter.base, index, scatter.values, mask)

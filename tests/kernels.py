@@ -1,0 +1,105 @@
+"""Launches every Triton kernel on tensors that hold nothing, to compile it for a GPU that is absent.
+
+Run it as a module, with compute capabilities as arguments. It prints the PTX's float64 arithmetic.
+"""
+
+import contextlib
+import json
+import re
+import sys
+from unittest import mock
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver, jit
+
+from fastops._triton import launcher
+from fastops._triton.ops import bias, index, loss, norm, softmax
+
+f32, bf16, f16 = torch.float32, torch.bfloat16, torch.float16
+
+
+def floats(*shape, dtype=f32):
+    return torch.empty(shape, dtype=dtype)
+
+
+def ints(*shape):
+    return torch.empty(shape, dtype=torch.int64)
+
+
+def segments(x, dim, rows, edges=None, reduce="sum"):
+    """With `edges`, of gathered and weighted slices."""
+    source, weight = (ints(edges + 1)[1:], floats(edges, 1)) if edges else (None, None)
+    csr = ints(rows + 1), ints(edges or x.size(dim))
+    index.segment_reduce(x, dim, *csr, reduce, x.dtype, source, False, weight, None)
+
+
+def cross_entropy(x, smoothing=0.0):
+    targets = ints(x.numel() // x.size(1)), floats(x.size(1)), -100, smoothing, 1.0
+    stats = loss.cross_entropy_stats(x, 1, *targets)
+    loss.cross_entropy_backward(x, 1, *targets, stats, floats(stats.size(1)), floats(1))
+
+
+def chunk(x, cap):
+    loss.cross_entropy_chunk_(x, ints(len(x)), None, -100, 0.0, 1.0, cap, None, floats(len(x)))
+
+
+CALLS = {
+    "softmax, split": lambda: softmax.softmax(floats(8, 128256), 1, f32, 1.0),
+    "log_softmax, peeled": lambda: softmax.log_softmax(floats(512, 2001, dtype=bf16), 1, bf16, 1.0),
+    "softmax_backward, short": lambda: softmax.softmax_backward(x := floats(999, 6), x, 1, f32, 1.0),
+    "logsumexp, float16": lambda: softmax.logsumexp(floats(64, 4096, dtype=f16), 0, f16),
+    "sum, streamed": lambda: bias.sum(floats(65536, 768), 0, f32),
+    "bias_add": lambda: bias.bias_add(floats(512, 768, dtype=bf16), floats(768, dtype=bf16)),
+    "p_norm": lambda: norm.p_norm(floats(512, 65536), 1, f32, 2.0),
+    "cross entropy, 2 classes": lambda: cross_entropy(floats(4096, 2), 0.1),
+    "head's chunk": lambda: chunk(floats(256, 4096, dtype=bf16), 30.0),
+    "short sort": lambda: index.index_to_csr(ints(16384), 10**6, False, None),
+    "long sort": lambda: index.index_to_csr(ints(70000), 999, True, -1),
+    "segments": lambda: segments(floats(20000, 128), 0, 20000, 200000),
+    "segments, sparse": lambda: segments(floats(4096, 768, dtype=bf16), 0, 50257),
+    "edge_dot": lambda: index.edge_dot(x := floats(99, 4, 32), i := ints(999), x, i),
+}
+
+
+@contextlib.contextmanager
+def pretending(capability, launches):
+    """Nothing runs. Each trip through Triton's JIT adds the compiled kernel to `launches`."""
+    target = GPUTarget("cuda", capability, 32)
+    fake = mock.Mock(get_current_device=lambda: capability, get_current_target=lambda: target)
+    run = jit.JITFunction.run
+
+    def compile_only(kernel, *args, **options):
+        launches.append(run(kernel, *args, **options | {"warmup": True}))
+        return mock.Mock()
+
+    with (
+        mock.patch.object(driver, "_active", fake),
+        mock.patch.object(jit.JITFunction, "run", compile_only),
+        mock.patch.object(launcher, "hardware", lambda _: launcher.Hardware(80, capability >= 90)),
+        mock.patch.object(torch.Tensor, "get_device", lambda _: capability),
+        mock.patch.object(torch.cuda, "device", lambda _: contextlib.nullcontext()),
+        mock.patch.multiple(
+            launcher._compat, current_raw_stream=lambda _: 0, current_cuda_device=lambda: capability
+        ),
+    ):
+        yield
+
+
+def describe(kernel):
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "float64": len(re.findall(r"\b(?:add|sub|mul|fma|div|rcp)(?:\.\w+)*\.f64\b", ptx)),
+        "waits": "griddepcontrol" in ptx,
+    }
+
+
+if __name__ == "__main__":
+    found = {}
+    for name, call in CALLS.items():
+        with pretending(int(sys.argv[1]), launches := []):
+            call()
+        found[name] = [*map(describe, launches)]
+    print(json.dumps(found))
