@@ -1,6 +1,6 @@
-"""Launches every Triton kernel on tensors that hold nothing, to compile it for a GPU that is absent.
+"""Compiles every Triton kernel for a GPU that is absent, by launching it on CPU tensors.
 
-Run it as a module, with compute capabilities as arguments. It prints the PTX's float64 arithmetic.
+Run as a module on a compute capability, such as 89, it describes each binary in JSON.
 """
 
 import contextlib
@@ -47,7 +47,9 @@ def chunk(x, cap):
 CALLS = {
     "softmax, split": lambda: softmax.softmax(floats(8, 128256), 1, f32, 1.0),
     "log_softmax, peeled": lambda: softmax.log_softmax(floats(512, 2001, dtype=bf16), 1, bf16, 1.0),
-    "softmax_backward, short": lambda: softmax.softmax_backward(x := floats(999, 6), x, 1, f32, 1.0),
+    "softmax_backward, short": lambda: softmax.softmax_backward(
+        x := floats(999, 6), x, 1, f32, 1.0
+    ),
     "logsumexp, float16": lambda: softmax.logsumexp(floats(64, 4096, dtype=f16), 0, f16),
     "sum, streamed": lambda: bias.sum(floats(65536, 768), 0, f32),
     "bias_add": lambda: bias.bias_add(floats(512, 768, dtype=bf16), floats(768, dtype=bf16)),
@@ -76,9 +78,11 @@ def pretending(capability, launches):
     with (
         mock.patch.object(driver, "_active", fake),
         mock.patch.object(jit.JITFunction, "run", compile_only),
-        mock.patch.object(launcher, "hardware", lambda _: launcher.Hardware(80, capability >= 90)),
-        mock.patch.object(torch.Tensor, "get_device", lambda _: capability),
-        mock.patch.object(torch.cuda, "device", lambda _: contextlib.nullcontext()),
+        mock.patch.object(
+            launcher, "hardware", return_value=launcher.Hardware(80, capability >= 90)
+        ),
+        mock.patch.object(torch.Tensor, "get_device", return_value=capability),
+        mock.patch.object(torch.cuda, "device", return_value=contextlib.nullcontext()),
         mock.patch.multiple(
             launcher._compat, current_raw_stream=lambda _: 0, current_cuda_device=lambda: capability
         ),

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 
 import inductor_patterns
 from inductor_patterns import Settings, attempts
-from inductor_patterns.core import in_place, saved
+from inductor_patterns.core import in_place, saved, workarounds
 from inductor_patterns.core.nodes import is_tangent
 from inductor_patterns.core.rule import Stage
 from inductor_patterns.manager import apply_rules
@@ -119,7 +119,7 @@ def with_passes(passes: dict[str, Any], inner_compile: Callable[..., Any]) -> Ca
 
     @functools.wraps(inner_compile)
     def compile_graph(gm: GraphModule, *args: Any, **options: Any) -> Any:
-        donated, patch = get_donated_idxs(), dict(passes)
+        donated, patch = get_donated_idxs(), passes | workarounds.config_for(gm.graph)
         if donated and gm.meta.get(saved.KEEPS_SAVED):
             donated.clear()
         if donated and options.get("is_backward"):

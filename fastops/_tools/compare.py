@@ -1,6 +1,7 @@
 """`fastops.compare`: what the rules do to the time, memory and results of a user's function."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,6 @@ from torch import Tensor
 
 from . import timing
 from .explain import format_table
-from .profiling import kernels_run
 
 Values = Sequence[Tensor | None]
 
@@ -28,6 +28,12 @@ class Cost(NamedTuple):
     seconds: float
     peak_bytes: int  # above what was allocated before the call
     kernels: list[str]
+    spread: tuple[float, float]  # the quartiles of `seconds`, over the turns that the two took
+
+    @property
+    def time(self) -> str:
+        median, low, high = (f"{seconds * 1e3:.3f}" for seconds in (self.seconds, *self.spread))
+        return f"{median} ms ({low} to {high})"
 
 
 class Comparison(NamedTuple):
@@ -35,14 +41,24 @@ class Comparison(NamedTuple):
     fastops: Cost
     outputs: Difference
     gradients: Difference | None
+    fired: bool  # some rules, such as log_of_softmax, need no kernel
+
+    @property
+    def verdict(self) -> str:
+        stock, ours = self.stock, self.fastops
+        is_clear = ours.spread[1] < stock.spread[0] or stock.spread[1] < ours.spread[0]
+        if not ours.kernels and not (self.fired and is_clear):
+            return "no difference"
+        return (
+            f"{stock.seconds / ours.seconds:.2f}x as fast{', within the spread' * (not is_clear)}"
+        )
 
     def __repr__(self) -> str:
         stock, ours = self.stock, self.fastops
-        times = (f"{cost.seconds * 1e3:.3f} ms" for cost in (stock, ours))
         peaks = (f"{cost.peak_bytes / 2**20:.1f} MiB" for cost in (stock, ours))
         rows = [
             ("", "stock", "fastops", ""),
-            ("time", *times, f"{stock.seconds / ours.seconds:.2f}x as fast"),
+            ("time", stock.time, ours.time, self.verdict),
             ("peak memory", *peaks, ""),
         ]
         return (
@@ -85,9 +101,9 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
         fn: A function, a module or a whole training step. It gets the other arguments.
 
     Returns:
-        A printable result. Its `stock` and `fastops` each have `seconds`, `peak_bytes` and
-        `kernels`. Its `outputs` and `gradients` each have the `largest` difference, `scale` and
-        `noise`.
+        A printable result. Its `stock` and `fastops` each have `seconds`, their `spread`,
+        `peak_bytes` and `kernels`. Its `outputs` and `gradients` each have the `largest`
+        difference, `scale` and `noise`.
 
     Raises:
         ValueError if `fn` gives no tensor, or if its backward reaches a graph from before the call.
@@ -111,14 +127,16 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
         steps = {"stock": stock, "fastops": ours}
         # Ranks that communicate must make as many calls each, whatever their clocks say.
         has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-        us = timing.wall_times(
+        rounds = timing.wall_rounds(
             {name: [step] for name, step in steps.items()},
             wait=torch.cuda.is_initialized(),
             calls_per_turn=3 if has_ranks else None,
         )
-        costs = [
-            Cost(us[n] / 1e6, step.peak_bytes(), kernels_run(step)) for n, step in steps.items()
-        ]
-    return Comparison(
-        costs[0], costs[1], _difference(*outputs), _difference(*gradients) if trains else None
-    )
+        costs = []
+        for name, step in steps.items():
+            low, median, high = (us / 1e6 for us in statistics.quantiles(rounds[name]))
+            found = step.footprint()
+            costs.append(Cost(median, found.peak_bytes, found.kernels, (low, high)))
+        fired = any(decision.fired for decision in run.decisions)
+    differences = _difference(*outputs), _difference(*gradients) if trains else None
+    return Comparison(costs[0], costs[1], *differences, fired)

@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 import torch
+from torch._dynamo import config as dynamo_config
 from torch._functorch import config as autograd_config
 from torch._guards import detect_fake_mode
 from torch._inductor import config as inductor_config
@@ -59,7 +60,9 @@ def upper_bound(size: int | torch.SymInt) -> float:
 
 
 def may_guard(size: Any) -> bool:
-    """Torch refuses a guard that narrows a range which the user gave to `mark_dynamic`."""
+    """Not if the user forbids recompiles, or gave `mark_dynamic` a range that it would narrow."""
+    if dynamo_config.error_on_recompile:
+        return False
     contexts = (fake.symbolic_context for fake in size.node.shape_env.tracked_fakes or ())
     limits = (limit for c in contexts for limit in getattr(c, "constraint_sizes", None) or ())
     return not any(isinstance(limit, StrictMinMaxConstraint) for limit in limits)

@@ -47,14 +47,16 @@ def entry(kernel: str, x: Tensor, dims: Sequence[int], sizes: Sequence[int], on_
     if on_gpu:
         words[0] = _SAME_ON_GPU.get(kernel, kernel)
         words += ["unaligned"] * (shape[0] * x.itemsize % 16 != 0)
+    elif layout == "columns":  # steps of whole KiB compete for a few of the cache's sets
+        words += ["aliased"] * (stride * x.itemsize % 1024 == 0)
     return Entry(" ".join(words), tuple(max(size, 1) for size in shape))
 
 
 def grown_shape(x: Tensor, growth: int) -> tuple[list[int], int | torch.SymInt]:
-    """With the first size that varies taken for the batch's, which it returns too."""
+    """With the first size that varies taken for the batch's, and the number of elements."""
     axis = next((axis for axis, size in enumerate(x.shape) if varies(size)), 0)
     sizes = [model.grown(size, growth if a == axis else 1) for a, size in enumerate(x.shape)]
-    return sizes, x.size(axis)
+    return sizes, x.numel()
 
 
 def estimate(

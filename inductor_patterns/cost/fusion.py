@@ -33,6 +33,10 @@ def is_scatter(node: Node) -> bool:
     return calls(node, _SCATTERS)
 
 
+def is_gather(node: Node) -> bool:
+    return calls(node, (aten.index, aten._unsafe_index, aten.gather, aten.embedding))
+
+
 def is_reduction(node: Node) -> bool:
     tags = node.target.tags if isinstance(node.target, compat.OpOverload) else ()
     return torch.Tag.reduction in tags or calls(node, (aten.cumsum, torch.ops.prims.var))
@@ -98,24 +102,36 @@ def is_in_memory(node: Node) -> bool:
     return node.target is not aten.convolution.default and is_written
 
 
-def is_expansion(node: Node, result: Node | None = None) -> bool:
-    """Whether `node` is larger than `result`, and than every stored tensor that it is made from.
-
-    Gathered rows, broadcast operands and widened copies are. Inductor keeps them in registers.
-    """
-    size, seen, todo = likely_bytes(producer(node).meta.get("val")), set(), [producer(node)]
+def _fused_into(node: Node) -> Iterator[Node]:
+    """What the kernel that makes `node` would compute, and the stored tensors that it would read."""
+    seen, todo = {producer(node)}, [producer(node)]
     while todo:
-        if (current := todo.pop()) in seen:
-            continue
-        seen.add(current)
-        is_source = (
-            calls(current, [aten.convolution]) or is_reduction(current) or is_scatter(current)
-        )
-        if not (is_source or (current is not producer(node) and is_in_memory(current))):
-            todo += map(producer, current.all_input_nodes)
-        elif likely_bytes(current.meta.get("val")) >= size:
-            return False
-    return result is None or size > likely_bytes(value(result))
+        yield (current := todo.pop())
+        if not _is_source(current):
+            todo += (more := set(map(producer, current.all_input_nodes)) - seen)
+            seen |= more
+
+
+def _is_source(node: Node) -> bool:
+    return calls(node, [aten.convolution]) or is_reduction(node) or is_in_memory(node)
+
+
+def is_expansion(node: Node, result: Node) -> bool:
+    """Whether `node`, which is not in memory, outgrows both `result` and what it is made from.
+
+    Gathered rows, broadcast operands and widened copies do. Inductor keeps them in registers.
+    """
+    size, has_source = likely_bytes(producer(node).meta.get("val")), False
+    if size <= likely_bytes(value(result)):
+        return False
+    for part in _fused_into(node):
+        own = likely_bytes(part.meta.get("val"))
+        if _is_source(part):
+            has_source |= own >= size
+        elif is_gather(part) and is_backward(part) == is_backward(node):
+            if 2 * own >= size and own > likely_bytes(value(source(part))):
+                return True
+    return not has_source
 
 
 def _is_cast_for(node: Node, own: Sequence[Node]) -> bool:

@@ -17,7 +17,6 @@ from ..core.nodes import aten, fastops, likely_bytes, source
 from ..core.saved import KEEPS_SAVED
 from . import fusion
 
-_GATHERS = (aten.index, aten._unsafe_index, aten.gather, aten.embedding)
 # A few numbers for each row or index. They are the price of these kernels, and never large.
 _BOOKKEEPING = (fastops._index_to_csr.default, fastops._cross_entropy_stats.default)
 
@@ -66,7 +65,7 @@ def _loads(graph: Graph) -> dict[Node, dict[Node, bool]]:
             continue
         loads: dict[Node, bool] = {}
         for operand in map(owner, node.all_input_nodes):
-            is_gathered = fusion.calls(node, _GATHERS) and operand is owner(source(node))
+            is_gathered = fusion.is_gather(node) and operand is owner(source(node))
             for buffer, in_step in (
                 {operand: True} if operand in stored else fused.get(operand, {})
             ).items():

@@ -25,7 +25,7 @@ from .hardware import Hardware, hardware
 
 _ALLOWANCE = 0.015  # for each of the two stages
 _SLOW_HOST = 2  # times the table's
-_NOISE = 0.05  # of a table's times
+_GPU_NOISE, _CPU_NOISE = 0.05, 0.1  # of a table's times
 _GROWTHS = [2**doublings for doublings in range(2, 17)]
 # From this size on, malloc maps fresh pages for every tensor.
 _ALWAYS_MAPPED = 32 << 20
@@ -37,7 +37,8 @@ _MATMULS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 
 def kernel_us(device: Hardware, size: float, kernel: str, *shape: float) -> tuple[float, float]:
     """Stock's time and ours, on `size` bytes. Where nothing was measured, neither is ahead."""
     measured = device.copy_times(kernel, *shape)
-    stock, ours = (measured[0] * (1 - _NOISE), measured[1]) if measured else (1, 1)
+    noise = _GPU_NOISE if device.is_gpu else _CPU_NOISE
+    stock, ours = (measured[0] * (1 - noise), measured[1]) if measured else (1, 1)
     return stock * size / device.bytes_per_us, ours * size / device.bytes_per_us
 
 

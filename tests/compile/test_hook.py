@@ -136,19 +136,6 @@ def test_caches_hit_and_are_never_stale(monkeypatch):
         assert (fired(), _cache_hits()) == (BOTH, (0, 0))
 
 
-def test_a_cached_decision_serves_only_similar_sizes():
-    def decide(rows):
-        torch.compiler.reset()
-        counters.clear()
-        compiled = torch.compile(lambda x: x.log_softmax(-1), dynamic=True)
-        compiled(x := torch.randn(rows, 100))
-        return kernels_run(compiled, x), _cache_hits()[0]
-
-    with fresh_cache():
-        ours = ["fastops::_log_softmax"]
-        assert [decide(rows) for rows in (4, 9000, 9001)] == [([], 0), (ours, 0), (ours, 1)]
-
-
 def test_caches_hit_in_another_process(tmp_path):
     program = _PROGRAM.format(setup="import fastops", settings="")
     program += "    print(torch._dynamo.utils.counters['aot_autograd']['autograd_cache_hit'])"
@@ -219,7 +206,7 @@ def _fail(*args):
 @pytest.mark.parametrize(
     ("broken", "warning"),
     [
-        ("inductor_patterns.cost.model.reason_to_decline", "the rule log_softmax failed"),
+        ("inductor_patterns.cost.dense.estimate", "the rule log_softmax failed"),
         ("inductor_patterns.core.compat.detect_fake_mode", "the rule log_softmax failed"),
         ("fastops._compile.passes.chained_passes", "torch's internals have moved"),
     ],

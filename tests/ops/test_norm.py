@@ -369,3 +369,27 @@ def test_the_gradient_of_normalize_beside_an_infinity(backend, p):
     x = torch.tensor([[math.inf, 1, 0], [-math.inf, math.inf, 2]], device=backend.device)
     results = (_normalized(f, x, torch.ones(2, 3), p) for f in (fastops.normalize, F.normalize))
     torch.testing.assert_close(*results, equal_nan=True)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e25, inf])
+@pytest.mark.parametrize(("shape", "dim"), [((5, 40, 3), 2), ((70, 9000), 1), ((3, 700, 40), 1)])
+def test_a_row_out_of_range_is_redone_alone(shape, dim, size):
+    """Scaled and unscaled sums round differently, so the others' bits show which one they took."""
+    x = torch.randn(shape)
+    odd = x.clone()
+    row = odd.movedim(dim, -1)[(1,) * (x.dim() - 1)]
+    row[2 if size == inf else slice(None)] *= size
+    is_other = (odd == x).all(dim, keepdim=True)
+    for function, reference in [
+        (lambda t: fastops.p_norm(t, 3, dim, True), lambda t: vector_norm(t, 3, dim, True)),
+        (lambda t: fastops.normalize(t, 2, dim, 0.0), lambda t: F.normalize(t, 2, dim, 0.0)),
+    ]:
+        actual, exact = function(odd), reference(odd.double())
+        assert_same(actual.where(is_other, 0), function(x).where(is_other, 0))
+        torch.testing.assert_close(actual, exact.float(), rtol=1e-6, atol=0, equal_nan=True)
+
+
+def test_a_long_row_that_overflows_in_one_chunk_or_only_in_all():
+    x = torch.ones(3, 50000)
+    x[0, 30000], x[1], x[2, :2] = 1e30, 1e17, torch.tensor([1e30, inf])
+    torch.testing.assert_close(fastops.p_norm(x, 2, 1), vector_norm(x.double(), 2, 1).float())

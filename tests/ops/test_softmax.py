@@ -314,3 +314,16 @@ _backward = torch.ops.fastops.log_softmax_backward
 def test_bad_arguments(device, call, error, message):
     with pytest.raises(error, match=message):
         call(torch.randn(2, 3, device=device))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize(
+    "shape", [(70, 3), (9, 40), (3, 333), (2, 40001), (2, 300, 37), (3, 5, 64)]
+)
+def test_the_kernels_in_place(backend, name, shape):
+    x, grad = torch.randn(2, *shape, device=backend.device)
+    for kernel, others in ((f"_{name}", ()), (f"_{name}_backward", (getattr(x, name)(1),))):
+        first, rest = (grad if others else x).clone(), (*others, 1, x.dtype, 0.5)
+        expected = getattr(torch.ops.fastops, kernel)(first, *rest)
+        getattr(torch.ops.fastops, f"{kernel}_")(first, *rest)
+        assert torch.equal(first, expected)

@@ -405,16 +405,3 @@ def test_small_problems_are_left_alone(device):
         lambda x, w, t: flat_loss(F.linear(x, w), t), *head(device), labels(device), force=False
     )
     assert not compiled.kernels
-
-
-@pytest.mark.parametrize(
-    ("rows", "returns_logits", "kernels"),
-    [(1024, False, []), (1024, True, FUSED_LOSS), (512, False, FUSED_LOSS)],
-)
-def test_large_logits_that_inductor_can_overwrite_are_left_alone(rows, returns_logits, kernels):
-    def step(x, matrix, target):
-        scores = F.linear(x, matrix)
-        return F.cross_entropy(scores, target), scores if returns_logits else scores.argmax(-1)
-
-    operands = logits("cpu", (rows, H)), logits("cpu", (8192, H)), labels("cpu", (rows,), 8192)
-    assert losses_in(compile_and_run(step, *operands, force=False)) == kernels

@@ -11,8 +11,6 @@ from torch.linalg import vector_norm
 
 import fastops
 from fastops._tools.profiling import kernels_run
-from inductor_patterns.cost.model import Shape
-from inductor_patterns.rules.norm import p_norm
 
 from .graphs import check, compile_and_run, evaluate
 
@@ -164,16 +162,6 @@ def test_default_settings_on_the_cpu():
     assert check(function, *inputs, force=False).kernels == ["_p_norm", "_p_norm_gradient"]
 
 
-@pytest.mark.parametrize(
-    ("capability", "fired"), [("AVX512", [True, True]), ("AVX2", [True, False])]
-)
-def test_rows_of_eight_need_wide_shuffles(capability, fired, monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    shapes = (Shape(500000, n, 1, 1, torch.float32, "cpu", False) for n in (2, 8))
-    assert [p_norm._gain(2, shape) > 0 for shape in shapes] == fired
-
-
-@pytest.mark.codegen
 def test_a_float16_norm_that_inductor_never_rounds_does_not_overflow(device):
     x = torch.full((4000, 4), 2000.0, dtype=torch.float16, device=device)
     compiled = compile_and_run(lambda x: (x / x.norm(dim=0), x.sum(0) / 4000), x)

@@ -232,24 +232,6 @@ def test_a_result_that_inductor_need_not_store_is_declined(device):
     assert not check(lambda x: F.cross_entropy(x, target), x, force=False).kernels
 
 
-@pytest.mark.parametrize(
-    ("function", "rows", "dtype", "kernels"),
-    [
-        (lambda x: x.log_softmax(-1), 1024, torch.float32, []),
-        (lambda x: x.log_softmax(-1), 2048, torch.bfloat16, []),
-        (lambda x: x.log_softmax(-1), 512, torch.float32, ["_log_softmax"]),
-        (lambda x: (x, x.log_softmax(-1)), 1024, torch.float32, ["_log_softmax"]),
-        (lambda x: x.float().log_softmax(-1), 2048, torch.bfloat16, ["_log_softmax"]),
-        (lambda x: x.softmax(-1), 1024, torch.float32, ["_softmax"]),
-    ],
-    ids=["spent", "spent half", "smaller", "returned", "widened", "softmax"],
-)
-def test_a_large_product_that_inductor_can_overwrite_is_declined(function, rows, dtype, kernels):
-    x, matrix = torch.randn(2, rows // 2, 8, dtype=dtype), torch.randn(8, 8192, dtype=dtype)
-    compiled = compile_and_run(lambda x, m: function(x @ m), x, matrix, force=False, dynamic=True)
-    assert compiled.kernels == kernels
-
-
 @needs_gpu
 @pytest.mark.parametrize(
     ("function", "shape"),

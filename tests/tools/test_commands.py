@@ -127,9 +127,12 @@ def test_benchmark_of_a_model():
         "--device",
         "cpu",
         "--match",
-        "GraphSAGE f32 zipf",
+        "GraphSAGE, zipf",
+        "--cached",
         "--json",
     )
     (row,) = json.loads(result.stdout)["results"]
     assert row["us"].keys() == {"compile", "compile+fastops"}
     assert "fastops::_segment_reduce" in row["kernels"]
+    assert row["peak_bytes"]["compile+fastops"] < row["peak_bytes"]["compile"]
+    assert row["errors"]["compile+fastops"] < 1e-4

@@ -42,7 +42,7 @@ def test_a_report_is_the_same_on_a_warm_cache_and_in_the_log(caplog):
         (__file__, line, (256, 4000), torch.float32, True, None)
     }
     assert str(report).splitlines()[1].split() == (
-        f"test_explain_and_compare.py:{line} log_softmax fired float32[256, 4000]".split()
+        f"test_explain_and_compare.py:{line} forward log_softmax 1 fired float32[256, 4000]".split()
     )
     assert fastops.explain(log_probs, x=logits()) == report
 
@@ -63,8 +63,47 @@ def test_a_declined_match_says_what_to_do():
     head = report[0]
     assert (head.rule, head.fired, head.shape) == ("linear_cross_entropy", False, (4, 9))
     assert "the logits are also returned or used: compile the loss alone" in str(report)
-    assert str(report).endswith("Switched off: softmax")
+    assert str(report).splitlines()[-3:] == [
+        "Switched off: softmax",
+        "Matches that fired: 0 of 2.",
+        f"One thing to change, at {head.source}: compile the loss alone.",
+    ]
     assert all(d.reason and d.advice for d in report)
+
+
+class _Network(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layers = nn.ModuleList(layer(64, 64) for _ in range(3))
+
+    def forward(self, x, edges):
+        for layer in self.layers:
+            x = layer(x, edges)
+        return x
+
+
+@pytest.mark.parametrize("layer", ["SAGEConv", "GCNConv"], ids=["whole", "breaks"])
+def test_a_librarys_layers_are_named_by_the_users_line_and_module(layer):
+    network = _Network(getattr(pytest.importorskip("torch_geometric.nn"), layer))
+    x, edges = torch.randn(2000, 64, requires_grad=True), torch.randint(2000, (2, 20000))
+    report = fastops.explain(network, x, edges)
+    line = inspect.getsourcelines(_Network.forward)[1] + 2
+    sums = [d for d in report if d.rule == "gather_scatter"]
+    assert {(d.file, d.line, d.fired) for d in sums} == {(__file__, line, True)}
+    assert {d.direction for d in sums} == {"forward", "backward"}
+    assert all(d.module.startswith("layers.") for d in sums)
+    assert str(report).count(" gather_scatter ") == 2
+    if layer == "SAGEConv":
+        assert [d.module[:8] for d in sums if d.direction == "forward"] == [
+            f"layers.{i}" for i in (2, 1, 0)
+        ]
+
+
+def test_compare_finds_no_difference_where_no_kernel_ran():
+    result = fastops.compare(torch.sin, torch.randn(9))
+    assert "no difference" in str(result)
+    assert "x as fast" not in str(result)
+    assert result.stock.spread[0] <= result.stock.seconds <= result.stock.spread[1]
 
 
 def test_nothing_matches():

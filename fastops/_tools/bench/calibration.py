@@ -22,7 +22,8 @@ _kernels = torch.ops.fastops
 
 
 def _times(variants: dict[str, Callable[[], Any]], device: str) -> dict[str, float]:
-    calls = {name: [call] for name, call in variants.items()}
+    # A CUDA graph of one short call would replay only as fast as the host can start it.
+    calls = {name: [call] * (6 if device == "cuda" else 1) for name, call in variants.items()}
     if device == "cuda":
         return timing.device_times(calls)
     return timing.medians(timing.wall_rounds(calls, calls_per_turn=2))
@@ -131,12 +132,16 @@ def _as_json(table: dict[str, Any]) -> str:
     )
 
 
+def _is_named(point: Point, match: str) -> bool:
+    return any(text.strip() in point.name for text in match.split(","))
+
+
 def run(device: str, match: str, jobs: int) -> None:
-    """With `match`, the kernels that do not have it in their names keep their figures."""
+    """`match` lists parts of names, between commas. The other kernels keep their figures."""
     from inductor_patterns.cost import hardware
 
     path = hardware.TABLES / f"{hardware.table_name(torch.device(device))}.json"
-    chosen = [number for number, point in enumerate(points(device)) if match in point.name]
+    chosen = [number for number, point in enumerate(points(device)) if _is_named(point, match)]
     if not chosen:
         sys.exit(f"fastops bench: no kernel matches {match!r} on {device}")
     if not os.access(path.parent, os.W_OK):

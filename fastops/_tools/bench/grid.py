@@ -14,7 +14,6 @@ from torch import Tensor
 aten = torch.ops.aten
 Call = Callable[[], Any]
 
-# Few are powers of two, on which stock's code for columns is unusually slow.
 _ROWS = (4, 8, 16, 48, 208, 1008, 1280, 4000, 32000, 256000)
 _COLUMNS = (*itertools.product((2, 16, 240, 4000), (4, 48, 1200)), (64000, 4), (64000, 48))
 _RUNS = (16, 48, 208, 3136)
@@ -112,7 +111,7 @@ def _dense_points(device: str) -> Iterator[Point]:
     if device == "cuda":
         shapes += [(*shape[:-1], shape[-1] + 1) for shape in shapes]
     else:
-        shapes.append((2_000_000,))
+        shapes += [(2_000_000,), *((n, 1024) for n in (2, 16, 240, 4000))]
     for dtype, shape in itertools.product((torch.float32, torch.bfloat16), shapes):
         outer = max(_BYTES[device] // dtype.itemsize // math.prod(shape), 1)
         x = torch.empty(outer, *shape, dtype=dtype, device="meta")
@@ -128,10 +127,12 @@ def _dense_points(device: str) -> Iterator[Point]:
 
 def _sum_points(device: str) -> Iterator[Point]:
     """A sum over the first axis has no outer one, so its sizes alone give its bytes."""
-    widths, elements = (4, 48, 400, 3200), _BYTES[device] // 4
-    widths += (5, 49, 401, 3201) * (device == "cuda")
+    widths = (4, 48, 400, 3200) + ((5, 49, 401, 3201) if device == "cuda" else (512, 4096))
     for dtype in (torch.float32, torch.bfloat16):
-        columns = [(elements // share // w, w) for share in (16, 4, 1) for w in widths]
+        elements = _BYTES[device] // (dtype.itemsize if device == "cuda" else 4)
+        # On the CPU, stock's code is quick for as long as the columns fit in the cache.
+        shares = (1,) if device == "cuda" else (16, 4, 1, 1 / 3)
+        columns = [(int(elements // share // w), w) for share in shares for w in widths]
         images = [(elements // 64 // pixels, 64, pixels) for pixels in _RUNS]
         for shape in (*columns, *images):
             x, dims = torch.empty(shape, dtype=dtype, device="meta"), [0, 2][: len(shape) - 1]

@@ -49,5 +49,4 @@ def run(tasks: Sequence[Prepare], jobs: int, imports: Sequence[str] = ()) -> Ite
                 yield _ask(child)
             except EOFError:
                 yield None
-            process.kill()
             process.join()

@@ -10,6 +10,7 @@ from ...core.compat import parallel_num_threads
 from ...core.cost import Cost, Estimate
 from ...core.nodes import HALF_DTYPES, hint, hinted_shape, likely_size, value
 from ...core.reasons import Reason
+from ...core.user_graph import varies
 from ...cost import fusion, model
 from ...cost.hardware import hardware
 from . import _scatter
@@ -49,9 +50,11 @@ def estimate(
     # Only a message that no other op needs goes away.
     drops_messages = bool(gather) and is_called and len([*fusion.readers(scatter.values)]) == 1
 
+    count = value(scatter.values).numel() if varies(index.numel()) else 1
+
     def cost(growth: int) -> Cost:
         terms, rows = model.grown(index.numel(), growth), model.grown(out.size(dim), growth)
-        read, written = (count * outer * inner * itemsize for count in (terms, rows))
+        read, written = (n * outer * inner * itemsize for n in (terms, rows))
         stock_us, our_us = model.kernel_us(device, read, name, width, written)
         copy_us = written / device.bytes_per_us
         if torch.are_deterministic_algorithms_enabled():  # stock then sorts too, and is slower
@@ -78,7 +81,7 @@ def estimate(
         reason = model.as_fast(device, reasons.ATOMICS_AS_FAST)
         if device.kernels is None:
             stock_us = min(stock_us, our_us + drops_messages * model.storing_us(device, read))
-        return Cost(stock_us, our_us, host_us, reason, penalties, drops_messages, index.numel())
+        return Cost(stock_us, our_us, host_us, reason, penalties, drops_messages, count)
 
     return cost
 

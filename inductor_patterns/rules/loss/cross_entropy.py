@@ -73,27 +73,14 @@ def _offer(match: Match) -> Proposal | None:
     return Proposal(x, partial(_offer_loss, loss, path[-1]), cost, is_reported=False)
 
 
-def _stores_large(logits: Node) -> bool:
-    """Whether only our kernels would need them whole, and they outgrow what they are made from."""
-    origin = fusion.producer(logits)
-    others = (reader for reader in fusion.readers(origin) if not nodes.is_kernel(reader))
-    is_stored = fusion.is_opaque(origin) or any(map(fusion.is_opaque, others))
-    return not is_stored and fusion.is_expansion(logits)
-
-
 @RULE.rewrite("cross_entropy", any_call(fastops._either.default))
 def _choose(match: Match) -> Proposal | None:
     """Between the fused loss, which saves its logits, and stock's, which may not."""
     either, logits = match.output_node(), match.args[2]
-    reason = None
-    if match.args[3] and not saved.may_save(logits):
-        reason = reasons.SAVES_A_COPY
-    elif _stores_large(logits):
-        reason = reasons.STORES_LARGE
     return Proposal(
         value(logits),
         partial(saved.choose, either, ours=True),
-        reason,
+        reasons.SAVES_A_COPY if match.args[3] and not saved.may_save(logits) else None,
         reads=logits,
         otherwise=partial(saved.choose, either, ours=False),
         is_reported=not nodes.is_backward(either),

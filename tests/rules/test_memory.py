@@ -1,0 +1,97 @@
+"""No rule raises a step's peak memory or its matmuls, and kernels overwrite what is spent."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fastops
+from fastops._tools.profiling import compile_variant, footprint
+from inductor_patterns.core import reasons
+
+from .graphs import evaluate
+
+pytestmark = pytest.mark.codegen
+
+
+def run(function, *inputs):
+    outputs = function(*inputs)
+    if outputs.requires_grad:
+        return torch.autograd.grad(outputs.sum(), [t for t in inputs if t.requires_grad])
+    return outputs
+
+
+def no_worse(function, *inputs):
+    """Returns the kernels that ran."""
+    stock, ours = (compile_variant(function, with_rules) for with_rules in (False, True))
+    for expected, actual in zip(evaluate(stock, *inputs), evaluate(ours, *inputs), strict=True):
+        assert (actual - expected).float().norm() <= 1e-3 * expected.float().norm()
+    before, after = (footprint(run, variant, *inputs) for variant in (stock, ours))
+    assert after.peak_bytes <= 1.02 * before.peak_bytes
+    assert after.matmul_flops <= before.matmul_flops
+    return [kernel.removeprefix("fastops::") for kernel in after.kernels]
+
+
+def factors(device, trains=False):
+    return [torch.randn(rows, 8, device=device, requires_grad=trains) for rows in (512, 4096)]
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_a_product_is_overwritten(firing, name):
+    kernels = no_worse(lambda x, w: getattr(x @ w.T, name)(-1), *factors(firing))
+    assert kernels == [f"_{name}_"]
+
+
+def test_an_input_or_a_tensor_with_another_reader_is_not(device):
+    def function(x, w):
+        product = x @ w.T
+        return x.softmax(1), product.softmax(1), product @ w, (y := x @ x.T)[:, 1:].softmax(1), y
+
+    fastops.enable(force=True)
+    inputs, compiled = factors(device), torch.compile(function)
+    torch.testing.assert_close(compiled(*inputs), function(*inputs))
+    assert footprint(compiled, *inputs).kernels == ["fastops::_softmax"]
+
+
+def test_saved_logits_are_overwritten_by_their_gradient(firing):
+    def loss(x, w, target):
+        return F.cross_entropy(x @ w.T, target, reduction="none")
+
+    fastops.disable("linear_cross_entropy")
+    kernels = no_worse(loss, *factors(firing, True), torch.randint(4096, (512,), device=firing))
+    assert "_cross_entropy_backward_" in kernels
+
+
+def test_they_are_kept_for_a_second_backward(device):
+    fastops.enable(force=True)
+    fastops.disable("linear_cross_entropy")
+    inputs, target = factors(device, True), torch.randint(4096, (512,), device=device)
+    loss = torch.compile(lambda x, w: F.cross_entropy(x @ w.T, target))(*inputs)
+    first, second = (torch.autograd.grad(loss, inputs, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_a_rewrite_that_raises_the_peak_is_undone_alone():
+    def function(x, y, z):
+        return (x - y).norm(dim=0) + z.norm(dim=0)
+
+    inputs = torch.randn(3, 2**19, 4).unbind()
+    assert no_worse(function, *inputs) == ["_p_norm"]
+    outcomes = {(d.fired, d.reason) for d in fastops.explain(function, *inputs)}
+    assert outcomes == {(True, None), (False, reasons.RAISES_PEAK.why)}
+
+
+def test_the_same_tensor_may_be_stored_where_the_peak_is_elsewhere():
+    def function(x, y, w):
+        wide = w @ w.T
+        return (x - y + (wide @ w).sum()).norm(dim=0)
+
+    assert no_worse(function, *torch.randn(2, 2**19, 4), torch.randn(2048, 2)) == ["_p_norm"]
+
+
+def test_a_head_whose_loss_is_detached_makes_no_gradient(device):
+    def function(x, w, target):
+        return x.sin().sum() * F.cross_entropy(x @ w.T, target).detach() + w.sum()
+
+    fastops.enable(force=True)
+    kernels = no_worse(function, *factors(device, True), torch.arange(512, device=device))
+    assert "_linear_cross_entropy_stats" in kernels

@@ -1,0 +1,65 @@
+"""A 16-bit sum by index that is too small for a kernel is widened, and left to Inductor."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fastops
+from fastops._tools.profiling import footprint
+
+from ..helpers import assert_same, dtype_id
+
+pytestmark = pytest.mark.codegen
+
+
+@pytest.fixture(autouse=True)
+def _no_kernel_pays(monkeypatch):
+    from inductor_patterns.core import reasons
+    from inductor_patterns.rules.index import _cost
+
+    monkeypatch.setattr(_cost, "estimate", lambda *_: reasons.TOO_SMALL)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield
+
+
+def _spellings(base, index, values):
+    rows = index.remainder(len(base))
+    return (
+        base.index_put((index,), values, accumulate=True),
+        base.index_add(0, rows, values, alpha=2),
+        base.T.index_add(1, rows, values.T),
+        base.scatter_add(0, rows[:, None].expand_as(values), values),
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=dtype_id)
+@pytest.mark.parametrize(("rows", "terms"), [(5, 9000), (999, 200), (20000, 9000)])
+def test_each_row_is_rounded_once(device, rows, terms, dtype):
+    base = torch.randint(-9, 9, (rows, 3), device=device).to(dtype)
+    index = torch.tensor([1, -1, rows - 1, 1 - rows, 2], device=device).repeat(terms // 5)
+    values = torch.randint(4, (terms, 3), device=device).to(dtype)
+    compiled = torch.compile(_spellings)
+    exact = _spellings(base.double(), index, values.double())
+    assert_same(compiled(base, index, values), tuple(t.to(dtype) for t in exact))
+    assert not footprint(compiled, base, index, values).kernels
+
+
+@pytest.mark.parametrize("rows", [4, 5000])
+def test_padding_gets_no_gradient(device, rows):
+    table = torch.ones(rows, 2, dtype=torch.bfloat16, device=device, requires_grad=True)
+    tokens = torch.tensor([[1, 3]], device=device).repeat(512, 1)
+    looked_up = torch.compile(lambda: F.embedding(tokens, table, padding_idx=3)[:, :, 1:] * 1)()
+    looked_up.backward(torch.where(tokens == 3, torch.nan, 1)[..., None].to(table))
+    assert table.grad[:4].tolist() == [[0, 0], [0, 512], [0, 0], [0, 0]]
+
+
+def test_a_few_rows_are_added_in_place(device):
+    def add(bank, index, values):
+        bank.index_put_((index,), values, accumulate=True)
+
+    bank, values = (torch.ones(n, 64, dtype=torch.bfloat16, device=device) for n in (10**5, 32))
+    inputs, compiled = (bank, torch.arange(32, device=device) // 2, values), torch.compile(add)
+    compiled(*inputs)
+    assert_same(bank[:17, 0], bank.new_tensor([3] * 16 + [1]))
+    assert footprint(compiled, *inputs).peak_bytes < bank.nbytes / 100
+    assert [d.fired for d in fastops.explain(add, *inputs)] == [True]
