@@ -11,3 +11,4 @@ class Settings(NamedTuple):
     forced: tuple[str, ...]
     has_subclass: bool = False  # an input is of a subclass that torch will not hand to our kernels
     gpu_lacks_kernels: bool = False
+    may_guard: bool = False  # on a size, so that a larger batch compiles the graph again

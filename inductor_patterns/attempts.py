@@ -5,6 +5,7 @@ tensors, and Inductor may no longer overwrite one. So each attempt is compared w
 """
 
 from collections.abc import Sequence
+from operator import getitem
 from typing import NamedTuple
 
 from torch.fx import GraphModule
@@ -14,17 +15,20 @@ from .core import report, saved
 from .core.nodes import is_kernel, source
 from .core.rule import Stage
 from .cost import memory
-from .manager import apply_rules
+from .manager import Outcome, apply_rules
 
 _ALLOWANCE = 0.01
 _LEAST_EXCESS = 64 << 10
 _BLAMING_ATTEMPTS = 3
+# A graph that is little but a scatter has no memory to spare for sorted indices. It gets them all
+# the same if that makes it this many times as fast.
+_WORTH_A_SORT = 1.5
 
 
 class _Attempt(NamedTuple):
     graphs: Sequence[GraphModule]
     decisions: list[report.Decision]
-    operands: set[str]  # of the rewrites that it could do without
+    outcome: Outcome
     usage: memory.Usage | None
 
 
@@ -44,9 +48,15 @@ def _culprits(attempt: _Attempt, ours: memory.Usage, stock: memory.Usage) -> set
         # A saved tensor has the same name in both graphs.
         owners = (memory.owner(node) for node in (source(kernel), *kernel.all_input_nodes))
         operand, *read = (memory.owner(forward.get(node.name, node)).name for node in owners)
-        for name in alive.intersection((kernel.name, *read)) if operand in attempt.operands else ():
+        made = [
+            node.name
+            for node in (kernel, *kernel.users)
+            if node is kernel or node.target is getitem
+        ]
+        for name in alive.intersection((*made, *read)):
             is_new = name in read and name not in stock.sizes
-            suspects.append((is_new, name == kernel.name, ours.sizes.get(name, 0), operand))
+            if operand in attempt.outcome.operands:
+                suspects.append((is_new, name in made, ours.sizes.get(name, 0), operand))
     culprits = set()
     for _, _, size, operand in sorted(suspects, reverse=True):
         if excess > 0:
@@ -55,30 +65,41 @@ def _culprits(attempt: _Attempt, ours: memory.Usage, stock: memory.Usage) -> set
     return culprits
 
 
+def _attempt(
+    stock: saved.Stock, settings: Settings, vetoed: set[str] | None, is_first: bool
+) -> _Attempt:
+    joint = stock.joint if is_first else stock.copy()
+    with report.holding_back(decisions := []), saved.comparing_with(stock):
+        outcome = apply_rules(joint.graph, Stage.JOINT, settings, vetoed)
+    graphs = saved.split(stock, joint)
+    for module in graphs if stock.is_remembered or any(map(is_kernel, joint.graph.nodes)) else ():
+        apply_rules(module.graph, Stage.SPLIT, settings)
+        module.recompile()
+    usage = memory.usage(graphs, stock.outputs) if outcome.operands or not is_first else None
+    return _Attempt(graphs, decisions, outcome, usage)
+
+
 def rewrite(stock: saved.Stock, settings: Settings) -> Sequence[GraphModule]:
     """Returns the graph, or if `stock` can partition it, its forward and its backward."""
     attempts: list[_Attempt] = []
     vetoed: set[str] | None = set()  # None stands for all
     while True:
-        joint = stock.copy() if attempts else stock.joint
-        with report.holding_back(decisions := []), saved.comparing_with(stock):
-            operands = apply_rules(joint.graph, Stage.JOINT, settings, vetoed)
-        graphs = saved.split(stock, joint)
-        for module in graphs:
-            apply_rules(module.graph, Stage.SPLIT, settings)
-            module.recompile()
-        ours = memory.usage(graphs, stock.outputs) if operands or attempts else None
-        attempts.append(attempt := _Attempt(graphs, decisions, operands, ours))
-        if ours is None or not operands:
+        attempts.append(attempt := _attempt(stock, settings, vetoed, is_first=not attempts))
+        if attempt.usage is None:
             break
         theirs = memory.usage(stock.graphs, stock.outputs)
-        if _excess(ours, theirs)[0] <= 0:
+        is_much_faster = attempt.outcome.speed_up >= _WORTH_A_SORT
+        if _excess(attempt.usage, theirs)[0] <= attempt.usage.sorted_bytes * is_much_faster:
             break
-        culprits = _culprits(attempt, ours, theirs) if len(attempts) <= _BLAMING_ATTEMPTS else None
-        vetoed = (vetoed or set()) | culprits if culprits else None
+        if not attempt.outcome.operands:  # so the rewrites that are required are to blame
+            usages = [a.usage for a in attempts if a.usage]
+            least = min(usages, key=lambda usage: _excess(usage, theirs)[0])
+            attempt = next(a for a in attempts if a.usage and _excess(a.usage, least)[0] <= 0)
+            break
+        culprits = _culprits(attempt, attempt.usage, theirs)
+        is_last = not culprits or len(attempts) > _BLAMING_ATTEMPTS
+        vetoed = None if is_last else (vetoed or set()) | culprits
 
-    if ours is not None and not operands:  # the rewrites that are required may be to blame
-        attempt = next(a for a in attempts if a.usage and _excess(a.usage, ours)[0] <= 0)
     for decision in attempt.decisions:
         report.add(decision)
     return attempt.graphs

@@ -7,6 +7,7 @@ wrong? If not, does it pay?
 import contextlib
 import importlib
 from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,11 @@ from .cost.model import Step
 from .rules import MODULES
 
 
+class Outcome(NamedTuple):
+    operands: set[str]  # of the kernels that the graph could do without, by their nodes' names
+    speed_up: float  # as estimated
+
+
 def load(name: str) -> Rule:
     return importlib.import_module(MODULES[name]).RULE
 
@@ -38,7 +44,7 @@ class _Pass:
 
     def __init__(self, graph: Graph, settings: Settings, vetoed: Container[str] | None) -> None:
         self._graph, self._settings, self._vetoed = graph, settings, vetoed
-        self._steps: dict[torch.device, Step] = {}
+        self.steps: dict[torch.device, Step] = {}
         self._reported: set[Node] = set()  # several patterns may match at one node
         self.operands: set[str] = set()
 
@@ -89,9 +95,11 @@ class _Pass:
             return reasons.RAISES_PEAK
         if proposal.cost:
             device = proposal.operand.device
-            if device not in self._steps:
-                self._steps[device] = Step(self._graph, device)
-            if reason := self._steps[device].reason_to_decline(proposal.cost):
+            if device not in self.steps:
+                self.steps[device] = Step(self._graph, device)
+            if reason := self.steps[device].reason_to_decline(
+                proposal.cost, self._settings.may_guard
+            ):
                 return reason
         if operand:
             self.operands.add(operand)
@@ -124,11 +132,8 @@ def _surviving_failure(name: str) -> Iterator[None]:
 
 def apply_rules(
     graph: Graph, stage: Stage, settings: Settings, vetoed: Container[str] | None = ()
-) -> set[str]:
-    """Returns the operands of the kernels that it chose for their speed, by their nodes' names.
-
-    It gives no such kernel an operand that is `vetoed`. None stands for all.
-    """
+) -> Outcome:
+    """No kernel gets an operand whose name is `vetoed`, unless by force. None stands for all."""
     rules, rules_pass = {}, _Pass(graph, settings, vetoed)
     for name in settings.enabled:
         with _surviving_failure(name):
@@ -138,4 +143,5 @@ def apply_rules(
             for rewrite in rules[name].rewrites:
                 if rewrite.stage is stage:
                     rules_pass.apply(name, rewrite)
-    return rules_pass.operands
+    speed_ups = (step.speed_up for step in rules_pass.steps.values())
+    return Outcome(rules_pass.operands, max(speed_ups, default=1))

@@ -36,7 +36,7 @@ def segments(x, dim, rows, edges=None, reduce="sum"):
 
 def cross_entropy(x, smoothing=0.0):
     targets = ints(x.numel() // x.size(1)), floats(x.size(1)), -100, smoothing, 1.0
-    stats = loss.cross_entropy_stats(x, 1, *targets)
+    _, stats = loss.cross_entropy_stats(x, 1, *targets)
     loss.cross_entropy_backward(x, 1, *targets, stats, floats(stats.size(1)), floats(1))
 
 

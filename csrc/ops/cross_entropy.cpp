@@ -5,6 +5,7 @@
 #include <limits>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
 #include "ops/cross_entropy_gradient.h"
 
@@ -12,6 +13,7 @@ namespace fastops {
 namespace {
 
 using Weight = std::optional<Tensor>;
+using LossesAndStats = std::tuple<Tensor, Tensor>;
 
 // Leaves both as `LossRows` takes them.
 void prepare(const Tensor& x, int64_t dim, Tensor& target, Weight& weight) {
@@ -41,7 +43,7 @@ void check_targets(const Tensor& target, int64_t classes, int64_t ignore_index) 
 }
 
 void check_grad_output(const Tensor& grad_output, const Tensor& stats) {
-  STD_TORCH_CHECK(grad_output.dim() == 1 && 4 * grad_output.numel() == stats.numel() &&
+  STD_TORCH_CHECK(grad_output.dim() == 1 && 2 * grad_output.numel() == stats.numel() &&
                       grad_output.scalar_type() == stats.scalar_type(),
                   "fastops: grad_output does not match the losses");
 }
@@ -54,12 +56,14 @@ double read_number(const Tensor& number) {
 }
 
 template <bool kCaps>
-Tensor make_stats(Tensor x, int64_t dim, Tensor target, Weight weight, const LossOptions& options) {
+LossesAndStats make_stats(Tensor x, int64_t dim, Tensor target, Weight weight,
+                          const LossOptions& options) {
   prepare(x, dim, target, weight);
   check_targets(target, x.size(dim), options.ignore_index);
-  Tensor stats = allocate({4, target.numel()}, opmath_dtype(x.scalar_type()));
+  Tensor losses = allocate({2, target.numel()}, opmath_dtype(x.scalar_type()));
+  Tensor stats = allocate_like(losses);
   if (x.numel() == 0) {
-    return torch::stable::zero_(stats);
+    return {torch::stable::zero_(losses), torch::stable::zero_(stats)};
   }
   if (x.size(dim) == 1) {
     x = as_contiguous(x);  // or `fold` might keep its copy where the sums go
@@ -67,10 +71,10 @@ Tensor make_stats(Tensor x, int64_t dim, Tensor target, Weight weight, const Los
   Operands operands{x, x, allocate_reduced(x, dim, opmath_dtype(x.scalar_type()))};
   const Layout layout = fold(operands, dim);
   dispatch(x.scalar_type(), [&]<class S>(S) {
-    LossStatsKernel<S, kCaps>({target, weight, options, stats}, options, layout, operands)
-        .run(operands);
+    const LossRows rows(target, weight, options, stats, mutable_data<OpMath<S>>(losses));
+    LossStatsKernel<S, kCaps>(rows, options, layout, operands).run(operands);
   });
-  return stats;
+  return {losses, stats};
 }
 
 template <bool kCaps>
@@ -79,6 +83,9 @@ Tensor write_gradient(Operands operands, int64_t dim, Tensor target, Weight weig
                       double divisor) {
   prepare(operands.x, dim, target, weight);
   check_grad_output(grad_output, stats);
+  if (weight) {  // which they index
+    check_targets(target, operands.x.size(dim), options.ignore_index);
+  }
   if (operands.x.numel() > 0) {
     const Layout layout = fold(operands, dim);
     dispatch(operands.x.scalar_type(), [&]<class S>(S) {
@@ -89,17 +96,17 @@ Tensor write_gradient(Operands operands, int64_t dim, Tensor target, Weight weig
   return operands.out;
 }
 
-Tensor cross_entropy_stats(Tensor x, int64_t dim, Tensor target, Weight weight,
-                           int64_t ignore_index, double smoothing, double scale) {
+LossesAndStats cross_entropy_stats(Tensor x, int64_t dim, Tensor target, Weight weight,
+                                   int64_t ignore_index, double smoothing, double scale) {
   return make_stats<false>(x, dim, target, weight, {ignore_index, smoothing, scale, {}});
 }
 
 template <bool kInPlace>
-std::conditional_t<kInPlace, void, Tensor> cross_entropy_backward(Tensor x, int64_t dim, Tensor target, Weight weight,
-                              int64_t ignore_index, double smoothing, double scale, Tensor stats,
-                              Tensor grad_output, std::optional<Tensor> divisor) {
+std::conditional_t<kInPlace, void, Tensor> cross_entropy_backward(
+    Tensor x, int64_t dim, Tensor target, Weight weight, int64_t ignore_index, double smoothing,
+    double scale, Tensor stats, Tensor grad_output, std::optional<Tensor> divisor) {
   STD_TORCH_CHECK(
-      stats.numel() == 4 * target.numel() && stats.scalar_type() == opmath_dtype(x.scalar_type()),
+      stats.numel() == 2 * target.numel() && stats.scalar_type() == opmath_dtype(x.scalar_type()),
       "fastops: the statistics do not match the logits");
   const Tensor out = kInPlace ? overwritten(x, x.scalar_type()) : allocate_like(x);
   write_gradient<false>({x, x, out}, dim, target, weight, {ignore_index, smoothing, scale, {}},
@@ -120,12 +127,13 @@ Tensor cross_entropy_chunk_(Tensor x, Tensor target, Weight weight, int64_t igno
     cap = read_number(torch::stable::select(*scale_and_cap, 0, 1));
   }
   const LossOptions options{ignore_index, smoothing, scale, cap};
-  Tensor stats = (cap ? make_stats<true> : make_stats<false>)(x, 1, target, weight, options);
+  const auto [losses, stats] =
+      (cap ? make_stats<true> : make_stats<false>)(x, 1, target, weight, options);
   if (grad_output) {
     const auto write = cap ? write_gradient<true> : write_gradient<false>;
     write({x, x, x}, 1, target, weight, options, stats, *grad_output, 1);
   }
-  return stats;
+  return losses;
 }
 
 }  // namespace

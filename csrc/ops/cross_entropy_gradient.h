@@ -71,13 +71,16 @@ class LossGradient {
     c.rows = rows;
     c.max = rows_.max + first;
     rows_.read_labels(first, rows, c.labels);
-    const T *prob_scale = rows_.prob_scale + first, *weights = rows_.target_weight + first;
+    const T* prob_scale = rows_.prob_scale + first;
     const double kept = 1.0 - rows_.smoothing, spread = rows_.smoothing / layout_.n;
     for (int64_t i = 0; i < rows; ++i) {
       const double grad = scale * grads[i * grad_stride];
       c.of_prob[i] = grad * prob_scale[i];
-      c.at_target[i] = kept * grad * weights[i];
+      c.at_target[i] = kept * grad;
       c.at_every_class[i] = grad * spread;
+    }
+    for (int64_t i = 0; rows_.class_weight && i < rows; ++i) {
+      c.at_target[i] = kept * scale * grads[i * grad_stride] * rows_.weight_of(c.labels[i]);
     }
   }
 

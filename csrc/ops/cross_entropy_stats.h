@@ -1,4 +1,4 @@
-// The forward of cross entropy: it reduces each row of logits to four statistics, which
+// The forward of cross entropy: it reduces each row of logits to the two pairs of numbers that
 // fastops/_ops/loss/stats.py defines. The dense driver finds the max and the sum of exponentials,
 // and the rest is made of them while the tile is still in cache.
 #pragma once
@@ -33,21 +33,24 @@ struct SumExpOfLogits : SumExp<T, true> {
 };
 
 // What the forward and the backward share. The tensors are contiguous, and `weight` holds T.
+// Only the forward has `losses`.
 template <class T>
 struct LossRows {
   using Labels = decltype(Vec<T>{} < Vec<T>{});
   using Label = Element<Labels>;
 
   LossRows(const Tensor& target, const std::optional<Tensor>& weight, const LossOptions& options,
-           const Tensor& stats)
+           const Tensor& stats, T* losses = nullptr)
       : target(data<int64_t>(target)),
         ignore_index(options.ignore_index),
         class_weight(weight ? data<T>(*weight) : nullptr),
         smoothing(options.smoothing),
-        loss(mutable_data<T>(stats)),
-        target_weight(loss + target.numel()),
-        max(loss + 2 * target.numel()),
-        prob_scale(loss + 3 * target.numel()) {}
+        loss(losses),
+        target_weight(losses ? losses + target.numel() : nullptr),
+        max(mutable_data<T>(stats)),
+        prob_scale(max + target.numel()) {}
+
+  T weight_of(Label label) const { return label < 0 ? 0 : class_weight ? class_weight[label] : 1; }
 
   // As integers of the width of T. An ignored row gets -1.
   void read_labels(int64_t first, int64_t rows, Label* labels) const {
@@ -125,7 +128,7 @@ class LossStatsKernel : public OpKernel<Finalized<SumExpOfLogits<OpMath<S>, kCap
     T* weights = r.target_weight + tile.first_row;
     std::transform(labels, labels + tile.rows, weights, [](Label label) { return T(label >= 0); });
     for (int64_t i = 0; r.class_weight && i < tile.rows; ++i) {
-      weights[i] = labels[i] < 0 ? 0 : r.class_weight[labels[i]];
+      weights[i] = r.weight_of(labels[i]);
     }
     if (r.smoothing > 0) {
       mean_gaps(tile, labels, maxes, gaps);

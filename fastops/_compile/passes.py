@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 
 import inductor_patterns
 from inductor_patterns import Settings, attempts
-from inductor_patterns.core import in_place, saved, workarounds
+from inductor_patterns.core import compat, in_place, saved, workarounds
 from inductor_patterns.core.nodes import is_tangent
 from inductor_patterns.core.rule import Stage
 from inductor_patterns.manager import apply_rules
@@ -103,6 +103,7 @@ def chained_passes(settings: Settings, inputs: Sequence[Any]) -> dict[str, Any]:
     settings = settings._replace(
         has_subclass=any(map(_is_plain_subclass, inputs)),
         gpu_lacks_kernels=bool(torch.version.hip) or not all(map(_gpu.has_kernels, gpus)),
+        may_guard=compat.may_guard(inputs),
     )
     passes: dict[str, Any] = {
         "custom_partitioner_fn": _Partitioner(inductor_config.custom_partitioner_fn, settings)

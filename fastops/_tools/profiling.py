@@ -72,7 +72,7 @@ def footprint(function: Callable[..., Any], *args: Any) -> Footprint:
 
 def _matmul_flops(event: Any) -> int:
     a, b = event.shapes()[_MATMULS[event.name()] :][:2]
-    return 2 * math.prod(a) * b[-1]
+    return 2 * math.prod(a) * b[-1] if b else 0  # a compile's fake tensors have no shapes
 
 
 def kernels_run(function: Callable[..., Any], *args: Any) -> list[str]:

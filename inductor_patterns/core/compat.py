@@ -5,6 +5,7 @@ It is imported at the first compile. If a name has moved, that compile runs with
 
 # ruff: noqa: F401
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -59,13 +60,14 @@ def upper_bound(size: int | torch.SymInt) -> float:
     return int(bound) if isinstance(bound, int) or bound.is_Integer else math.inf
 
 
-def may_guard(size: Any) -> bool:
+def may_guard(inputs: Sequence[Any]) -> bool:
     """Not if the user forbids recompiles, or gave `mark_dynamic` a range that it would narrow."""
-    if dynamo_config.error_on_recompile:
-        return False
-    contexts = (fake.symbolic_context for fake in size.node.shape_env.tracked_fakes or ())
+    size = next((value for value in inputs if isinstance(value, torch.SymInt)), None)
+    fakes = () if size is None else size.node.shape_env.tracked_fakes or ()
+    contexts = (fake.symbolic_context for fake in fakes)
     limits = (limit for c in contexts for limit in getattr(c, "constraint_sizes", None) or ())
-    return not any(isinstance(limit, StrictMinMaxConstraint) for limit in limits)
+    has_range = any(isinstance(limit, StrictMinMaxConstraint) for limit in limits)
+    return size is not None and not has_range and not dynamo_config.error_on_recompile
 
 
 def copy_signature(graph: torch.fx.Graph, to: torch.fx.Graph) -> None:

@@ -103,12 +103,10 @@ def estimate(
         stored_us = sum(model.storing_us(device, scale * likely_bytes(value(n))) for n in unfused)
         penalties = (
             (stored_us, reasons.FUSED_WITH_INPUT),
-            (is_shared * read / device.bytes_per_us, reasons.SHARES_ITS_PASS),
+            (is_shared * model.sharing_us(device, read, stock_us), reasons.SHARES_ITS_PASS),
         )
         # Stock's kernel stays if it has other work.
-        host_us = device.host_us["dense"] - device.host_us["inductor"] * (
-            not unfused and not is_shared
-        )
+        host_us = device.host_us["dense"] - device.launch_us * (not unfused and not is_shared)
         return Cost(stock_us, our_us, host_us, model.as_fast(device), penalties, count=count)
 
     return cost

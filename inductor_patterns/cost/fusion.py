@@ -103,7 +103,7 @@ def is_in_memory(node: Node) -> bool:
 
 
 def _fused_into(node: Node) -> Iterator[Node]:
-    """What the kernel that makes `node` would compute, and the stored tensors that it would read."""
+    """What the kernel that makes `node` would compute, and the tensors that it would read."""
     seen, todo = {producer(node)}, [producer(node)]
     while todo:
         yield (current := todo.pop())
@@ -121,17 +121,16 @@ def is_expansion(node: Node, result: Node) -> bool:
 
     Gathered rows, broadcast operands and widened copies do. Inductor keeps them in registers.
     """
-    size, has_source = likely_bytes(producer(node).meta.get("val")), False
+    size, has_source, gathers = likely_bytes(producer(node).meta.get("val")), False, False
     if size <= likely_bytes(value(result)):
         return False
     for part in _fused_into(node):
         own = likely_bytes(part.meta.get("val"))
         if _is_source(part):
             has_source |= own >= size
-        elif is_gather(part) and is_backward(part) == is_backward(node):
-            if 2 * own >= size and own > likely_bytes(value(source(part))):
-                return True
-    return not has_source
+        elif is_gather(part) and is_backward(part) == is_backward(node) and 2 * own >= size:
+            gathers |= own > likely_bytes(value(source(part)))
+    return gathers or not has_source
 
 
 def _is_cast_for(node: Node, own: Sequence[Node]) -> bool:

@@ -33,6 +33,11 @@ class Hardware(NamedTuple):
     host_us: dict[str, float]  # for one call, by its kind
     kernels: dict[str, list[Row]] | None  # None if this kind of device has not been measured
 
+    @property
+    def launch_us(self) -> float:
+        """What the host saves for each kernel of Inductor's that goes. A CPU's share one call."""
+        return self.host_us["inductor"] * self.is_gpu
+
     def copy_times(self, kernel: str, *coordinates: float) -> tuple[float, float] | None:
         """Stock's and ours."""
         rows = (self.kernels or {}).get(kernel)

@@ -17,9 +17,6 @@ from ..core.nodes import aten, fastops, likely_bytes, source
 from ..core.saved import KEEPS_SAVED
 from . import fusion
 
-# A few numbers for each row or index. They are the price of these kernels, and never large.
-_BOOKKEEPING = (fastops._index_to_csr.default, fastops._cross_entropy_stats.default)
-
 
 class Peak(NamedTuple):
     bytes: int
@@ -32,6 +29,7 @@ class Usage(NamedTuple):
     peak: Peak
     held: Peak  # from the forward to the backward, where other graphs add to it
     sizes: dict[str, int]  # of all buffers
+    sorted_bytes: int  # of the sorted indices, and the scratch of one sort
 
 
 def owner(node: Node) -> Node:
@@ -44,8 +42,8 @@ def _is_called(node: Node) -> bool:
 
 
 def _size(node: Node) -> int:
-    if fusion.producer(node).target in _BOOKKEEPING:
-        return 0
+    if node.target is fastops._index_to_csr.default:  # its scratch, which is freed at once
+        return 2 * likely_bytes(node.meta["val"][1])
     if fusion.is_scatter(node) and (base := owner(source(node))).op == "placeholder":
         is_edit = (u.target is aten.copy_.default and u.args[0] is base for u in node.users)
         if any(is_edit):  # Inductor then scatters into the input itself
@@ -107,9 +105,10 @@ def _play(
             continue
         readers.subtract({names[buffer] for buffer in read})
         dying = {names[b]: b for b in read if not readers[names[b]] and names[b] in freed}
-        # An opaque call allocates all its results at once.
+        # An opaque call allocates all its results at once, and any buffer of its own is scratch.
+        is_item = node.target is operator.getitem
         items = [user for user in node.users if user.target is operator.getitem and user in loads]
-        made = {names[n]: sizes[names[n]] for n in (node, *items) if names[n] not in alive}
+        made = {names[n]: sizes[names[n]] for n in (node, *items) if n is not node or not is_item}
         for name, buffer in dying.items():
             is_alike = alive.get(name) == sizes[names[node]] > 0
             if is_alike and _takes_place_of(node, buffer, read[buffer], donated):
@@ -119,8 +118,15 @@ def _play(
         total += sum(made.values())
         if total > peak.bytes:
             peak = Peak(total, frozenset(alive))
-        total -= sum(alive.pop(name, 0) for name in dying)
+        total -= sum(alive.pop(name, 0) for name in (*dying, *[names[node]] * bool(items)))
     return peak, sizes
+
+
+def _sorted_bytes(graphs: Sequence[GraphModule]) -> int:
+    target = fastops._index_to_csr.default
+    sorts = [n for g in graphs for n in g.graph.find_nodes(op="call_function", target=target)]
+    results = sum(likely_bytes(tensor) for node in sorts for tensor in node.meta["val"])
+    return results + max(map(_size, sorts), default=0)
 
 
 def usage(graphs: Sequence[GraphModule], outputs: int) -> Usage:
@@ -129,7 +135,7 @@ def usage(graphs: Sequence[GraphModule], outputs: int) -> Usage:
     peak, sizes = _play(forward.graph, {}, alive)
     held = Peak(sum(alive.values()), frozenset(alive))
     if len(graphs) == 1:
-        return Usage(peak, Peak(0, frozenset()), sizes)
+        return Usage(peak, Peak(0, frozenset()), sizes, _sorted_bytes(graphs))
 
     results = nodes.results(forward.graph)
     returned = {owner(node) for node in results[:outputs] if isinstance(node, Node)}
@@ -142,4 +148,6 @@ def usage(graphs: Sequence[GraphModule], outputs: int) -> Usage:
     given = {node: name for node, name in given.items() if name in alive}
     donates = compat.autograd_config.donated_buffer and not forward.meta.get(KEEPS_SAVED)
     later, more = _play(graphs[1].graph, given, alive, given if donates else ())
-    return Usage(max(peak, later, key=lambda found: found.bytes), held, sizes | more)
+    return Usage(
+        max(peak, later, key=lambda found: found.bytes), held, sizes | more, _sorted_bytes(graphs)
+    )

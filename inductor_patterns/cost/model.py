@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 
 from ..core import compat, reasons, user_graph
 from ..core.cost import Cost, Estimate
-from ..core.nodes import hint, likely_bytes, likely_size
+from ..core.nodes import hint, is_backward, likely_bytes, likely_size
 from ..core.reasons import Reason
 from ..core.user_graph import example
 from .fusion import is_opaque
@@ -25,6 +25,9 @@ from .hardware import Hardware, hardware
 
 _ALLOWANCE = 0.015  # for each of the two stages
 _SLOW_HOST = 2  # times the table's
+# Guards, allocations and autograd take about as long again as a step's launches, and starting a
+# backward as long as this many.
+_AROUND_A_LAUNCH, _AUTOGRAD_LAUNCHES = 2, 8
 _GPU_NOISE, _CPU_NOISE = 0.05, 0.1  # of a table's times
 _GROWTHS = [2**doublings for doublings in range(2, 17)]
 # From this size on, malloc maps fresh pages for every tensor.
@@ -50,6 +53,11 @@ def mapping_us(device: Hardware, size: float, is_ours: bool = False) -> float:
 def storing_us(device: Hardware, size: float) -> float:
     """For a tensor that is written and read back, where it could have stayed in registers."""
     return 2 * size / device.bytes_per_us + mapping_us(device, size)
+
+
+def sharing_us(device: Hardware, size: float, stock_us: float) -> float:
+    """What stock's op does not cost if it rides on another's passes, of which it needs two."""
+    return min(2 * size / device.bytes_per_us, stock_us)
 
 
 def grown(size: int | torch.SymInt, growth: int) -> int:
@@ -84,17 +92,26 @@ class Step:
     @cached_property
     def _around(self) -> tuple[float, float]:
         """A low estimate of the device's and the host's time, from the calls that do not fuse."""
-        device_us, launches = 0.0, 0.0
+        device, device_us, launches, trains = self._device, 0.0, 0, False
         for node in self._graph.nodes:
-            is_traced = isinstance(node.target, compat.OpOverload)
+            is_traced, out = isinstance(node.target, compat.OpOverload), likely_bytes(example(node))
             if (flops := _flops(node)) or (is_traced and is_opaque(node)):
-                size = sum(likely_bytes(example(n)) for n in (node, *node.all_input_nodes))
-                us = max(flops / self._device.flops_per_us, size / self._device.bytes_per_us)
+                size = out + sum(likely_bytes(example(n)) for n in node.all_input_nodes)
+                us = max(flops / device.flops_per_us, size / device.bytes_per_us)
                 # Before autograd, a matmul stands for those of its gradients too.
                 repeats = 3 if not is_traced and example(node).requires_grad else 1
-                device_us += repeats * us
-                launches += repeats * 2  # about one fused kernel follows each
-        return device_us, (launches + 1) * self._device.host_us["inductor"]
+                trains |= repeats > 1 or is_backward(node)
+                # About one fused kernel follows each.
+                device_us += repeats * (us + 2 * out / device.bytes_per_us)
+                launches += repeats * 2
+        launches += _AUTOGRAD_LAUNCHES if trains else 1
+        return device_us, launches * _AROUND_A_LAUNCH * device.host_us["inductor"]
+
+    @property
+    def speed_up(self) -> float:
+        """On the device."""
+        device_us = self._around[0] + self._regions_us
+        return device_us / max(device_us - self._gain_us, 1e-9)
 
     def _wall_us(self, device_us: float, host_us: float) -> float:
         host_us *= _SLOW_HOST
@@ -111,6 +128,8 @@ class Step:
     def _reason(self, cost: Cost) -> Reason | None:
         if cost.saves_memory and self._can_afford(cost):
             return None
+        if 0 < cost.stock_us <= cost.host_us:
+            return reasons.TOO_SMALL
         gain_us = cost.stock_us - cost.our_us
         if gain_us <= 0:
             return cost.reason
@@ -133,7 +152,7 @@ class Step:
                 return growth
         return None
 
-    def reason_to_decline(self, estimate: Estimate) -> Reason | None:
+    def reason_to_decline(self, estimate: Estimate, may_guard: bool) -> Reason | None:
         """If there is none, the rewrite counts as made."""
         cost = estimate(1)
         if (reason := self._reason(cost)) and (
@@ -141,7 +160,7 @@ class Step:
         ):
             # A small first batch must not decide for good. If the rewrite costs too much now, a
             # guard has the graph compiled again once a batch is large enough.
-            if self._can_afford(cost) or not compat.may_guard(cost.count):
+            if self._can_afford(cost) or not may_guard:
                 reason = None
             else:
                 bool(cost.count < grown(cost.count, growth))

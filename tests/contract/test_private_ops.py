@@ -18,7 +18,7 @@ ops = torch.ops.fastops
 def _valid_calls(device):
     x, rows = torch.rand(4, 6, device=device) + 1, torch.ones(4, 1, device=device)
     index, wide = torch.tensor([0, 2, 2, 1], device=device), torch.float32
-    cube, stats, vector = x.view(4, 2, 3), torch.ones(4, 4, device=device), rows[:, 0]
+    cube, stats, vector = x.view(4, 2, 3), torch.ones(2, 4, device=device), rows[:, 0]
     targets = index, x[0], -100, 0.1, 1.0
     pair = torch.ones(2, dtype=torch.float64, device=device)
     rowptr, perm = ops._index_to_csr(index, 3, False, None)

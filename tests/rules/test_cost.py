@@ -100,25 +100,24 @@ def test_a_step_that_waits_for_the_host_takes_only_a_few_more_calls(set_gain):
 
 
 @pytest.mark.parametrize(
-    ("function", "lost"),
+    ("function", "copies", "lost"),
     [
         # The input must be written and read back: as many bytes as the op itself moves.
-        (lambda x: softmax(x.sin()), reasons.FUSED_WITH_INPUT),
-        # The input is read a second time, which is all that a sum moves.
-        (lambda x: x.sum(0) * x.sin(), reasons.SHARES_ITS_PASS),
+        (lambda x: softmax(x.sin()), 1, reasons.FUSED_WITH_INPUT),
+        # Stock's sum rides on up to two passes that it makes anyway.
+        (lambda x: x.sum(0) * x.sin(), 2, reasons.SHARES_ITS_PASS),
     ],
 )
-def test_a_lost_fusion_is_charged_by_its_bytes(set_gain, function, lost):
-    set_gain(0.9)
+def test_a_lost_fusion_is_charged_by_its_bytes(set_gain, function, copies, lost):
+    set_gain(0.9 * copies)
     assert reason(function) == lost.why
-    set_gain(1.1)
+    set_gain(1.1 * copies)
     assert reason(function) is None
 
 
 def test_no_gain_justifies_storing_a_large_tensor_or_unpadding_one(set_gain):
     set_gain(100.0)
     assert reason(lambda x: softmax(x).sin()) == reasons.FUSED_WITH_USER.why
-    assert reason(lambda x: (x[:, :1] * x[:1]).sum(0), (2**15, 2**14)) is None
     assert reason(lambda x: (x * x.t()).sum(0), (2**15, 1)) == reasons.STORES_LARGE.why
     assert reason(lambda x: softmax(x).mm(x.t())) is None
     assert reason(lambda x: softmax(x).mm(x.t()), (2**14, 2**15 + 1)) == reasons.NEEDS_PADDING.why

@@ -44,7 +44,7 @@ def test_a_product_is_overwritten(firing, name):
 def test_an_input_or_a_tensor_with_another_reader_is_not(device):
     def function(x, w):
         product = x @ w.T
-        return x.softmax(1), product.softmax(1), product @ w, (y := x @ x.T)[:, 1:].softmax(1), y
+        return x.softmax(1), product.softmax(1), product @ w, (y := x @ x.T)[1:].softmax(1), y
 
     fastops.enable(force=True)
     inputs, compiled = factors(device), torch.compile(function)

@@ -80,7 +80,8 @@ def test_a_table_may_be_edited_after_its_lookup(firing, when, force):
 
     fastops.enable(force=force or firing == "cuda")
     with torch._inductor.config.patch({"cpp.threads": 2}):
-        assert "_segment_reduce" in check_program(program)
+        # Without the table, the kernel would need the products stored.
+        assert ("_segment_reduce" in check_program(program)) == (force or firing == "cuda")
 
 
 def test_logits_that_stock_does_not_save_may_be_edited(firing):
@@ -155,6 +156,7 @@ def test_a_sort_inside_and_outside_a_checkpoint(device, is_count_first):
         result = compile_(mean)(x, torch.randint(19, (30,), device=device))
         return result, gradients(result, x)
 
+    fastops.enable(force=True)
     tolerance = 4 * torch.finfo(torch.bfloat16).eps
     assert "_segment_reduce" in check_program(program, tolerance)
 
@@ -174,7 +176,7 @@ def test_a_checkpointed_head_under_a_memory_budget(firing, options):
         h, w, t = head_operands(firing)
         return gradients(compile_(loss)(h, w, t), h, w)
 
-    assert "_linear_cross_entropy_stats" in check_program(program)
+    assert ("_linear_cross_entropy_stats" in check_program(program)) == (not options)
 
 
 def test_a_graph_that_fails_to_partition_compiles_as_stock(monkeypatch):

@@ -222,7 +222,10 @@ def test_small_ops_are_declined_with_the_reason(caplog):
     with caplog.at_level(logging.INFO, "fastops"):
         assert not check(lambda x: x.softmax(2), logits(requires_grad=False), force=False).kernels
     (message,) = caplog.messages
-    assert "softmax declined on float32[4, 6, 10]: too small to repay a separate call" in message
+    assert (
+        "softmax declined on float32[4, 6, 10] in the forward: too small to repay a separate call"
+        in message
+    )
 
 
 def test_a_result_that_inductor_need_not_store_is_declined(device):

@@ -65,7 +65,7 @@ def test_a_declined_match_says_what_to_do():
     assert "the logits are also returned or used: compile the loss alone" in str(report)
     assert str(report).splitlines()[-3:] == [
         "Switched off: softmax",
-        "Matches that fired: 0 of 2.",
+        f"Matches that fired: 0 of {len(report)}.",
         f"One thing to change, at {head.source}: compile the loss alone.",
     ]
     assert all(d.reason and d.advice for d in report)

@@ -134,7 +134,7 @@ def _run(
         )
         if needs_grad[0]:
             for_x = for_x.new_zeros(x.shape).index_copy_(0, kept, for_x)
-        return stats.new_zeros(4, x.size(0)).index_copy_(1, kept, stats), for_x, *others
+        return stats.new_zeros(2, x.size(0)).index_copy_(1, kept, stats), for_x, *others
     if x.is_cuda and needs_grad[1]:  # or a NaN in an ignored row would reach the weight's gradient
         x = x.masked_fill((target == ignore_index)[:, None], 0)
     return _run_chunks(x, matrix, bias, target, weight, *options, grad_output, needs_grad)
@@ -144,7 +144,7 @@ def _fake(x: Tensor, matrix: Tensor, *args: Sequence[bool]) -> tuple[Tensor, ...
     return empty_stats(x, x.size(0)), *_empty_results(x, matrix, args[-1], gradient_dtype(x.dtype))
 
 
-# The row statistics of `x @ matrix.T + bias`, and those gradients of the three that are needed.
+# The losses of `x @ matrix.T + bias`, and those gradients of the three that are needed.
 linear_stats = define_composite(
     "_linear_cross_entropy_stats(Tensor x, Tensor matrix, Tensor? bias, Tensor target, "
     "Tensor? weight, int ignore_index, float smoothing, float scale, float? cap, "

@@ -27,8 +27,8 @@ class _LossOfLogits(Loss):
         return x.new_empty(target.shape if options.reduction == "none" else (), dtype=options.dtype)
 
     def run(self, x: Tensor, target: Tensor, weight: Any, dim: int, options: Options) -> Tensor:
-        stats = _kernels._cross_entropy_stats.default(x, dim, target, weight, *options.for_kernels)
-        return self._result(stats, target, options)[0]
+        found = _kernels._cross_entropy_stats.default(x, dim, target, weight, *options.for_kernels)
+        return self._result(found[0], target, options)[0]
 
     def reference(
         self, x: Tensor, target: Tensor, weight: Any, dim: int, options: Options
@@ -37,10 +37,10 @@ class _LossOfLogits(Loss):
 
     def record(self, ctx: Any, keyset: DispatchKeySet, *args: Any) -> Tensor:
         x, target, weight, ctx.dim, ctx.options = args
-        stats = _kernels._cross_entropy_stats.default(
+        losses, stats = _kernels._cross_entropy_stats.default(
             x, ctx.dim, target, weight, *ctx.options.for_kernels
         )
-        result, divisor = self._result(stats, target, ctx.options)
+        result, divisor = self._result(losses, target, ctx.options)
         ctx.save_for_backward(x, target, weight, stats, divisor)
         return result
 
@@ -57,8 +57,8 @@ class _LossOfLogits(Loss):
         moved = _kernels._cross_entropy_backward.default(x.movedim(ctx.dim, dim), dim, *rest)
         return (moved.movedim(dim, ctx.dim),)
 
-    def _result(self, stats: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Any]:
-        return reduce_loss(stats, target, options)
+    def _result(self, losses: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Any]:
+        return reduce_loss(losses, target, options)
 
     def _loss_grad(self, grad: Tensor) -> Tensor:
         return grad
@@ -161,8 +161,8 @@ class _TokenLogProbs(_LossOfLogits):
     def batched(self, logits: Tensor, *args: Any) -> Tensor:
         return self.op(logits, *args) if logits.dim() > 1 else super().batched(logits, *args)
 
-    def _result(self, stats: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Any]:
-        return stats[0].view(target.shape).neg().to(options.dtype), None
+    def _result(self, losses: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Any]:
+        return losses[0].view(target.shape).neg().to(options.dtype), None
 
     def _loss_grad(self, grad: Tensor) -> Tensor:
         return -grad

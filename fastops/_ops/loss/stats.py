@@ -5,8 +5,12 @@ A row of logits x becomes keys k and a factor u, so that the scaled logits are u
     without a cap   k = x                      u = scale
     with one        k = tanh(x * scale / cap)  u = cap
 
-The forward leaves the four `RowStats` of each row, which are zero if it is ignored. From them, the
-gradient for u * k is
+The forward gives two tensors of `[2, rows]`, which are zero where a row is ignored:
+
+    losses   the row's loss, and target_weight, the weight of its target's class
+    stats    the max of its keys, and prob_scale, its total weight over its sum of exponentials
+
+Only `stats` is saved. The gradient for u * k is
 
     prob_scale * exp(u * (k - max)) - (1 - smoothing) * target_weight * [is the target]
                                     - smoothing / classes * class weight
@@ -34,17 +38,8 @@ _BACKWARD = (
 )
 
 
-class RowStats(NamedTuple):
-    """The kernels stack these in one tensor, of `[4, rows]`."""
-
-    loss: Tensor
-    target_weight: Tensor  # the weight of the target's class
-    max: Tensor  # of the keys
-    prob_scale: Tensor  # the total weight of the row, over its sum of exponentials
-
-
 def empty_stats(x: Tensor, rows: int) -> Tensor:
-    return x.new_empty(len(RowStats._fields), rows, dtype=opmath_dtype(x.dtype))
+    return x.new_empty(2, rows, dtype=opmath_dtype(x.dtype))
 
 
 def _pointwise_backward(
@@ -56,13 +51,14 @@ def _pointwise_backward(
     ignore_index, smoothing, scale, stats, grad, divisor = rest
     rows = [1 if d == dim else size for d, size in enumerate(x.shape)]
     classes = [size if d == dim else 1 for d, size in enumerate(x.shape)]
-    row, target = RowStats(*stats.reshape(len(stats), *rows)), target.reshape(rows)
+    (row_max, prob_scale), target = stats.reshape(2, *rows), target.reshape(rows)
+    target_weight = 1 if weight is None else weight[target.where(target != ignore_index, 0)]
     grad = grad.reshape(rows) * scale / (1 if divisor is None else divisor)
-    of_terms = coefficients.fn(grad, row.target_weight, row.prob_scale, smoothing, 1)
+    of_terms = coefficients.fn(grad, target_weight, prob_scale, smoothing, 1)
     class_weight = smoothing * (
         stats.new_ones(()) if weight is None else weight.reshape(classes).to(stats.dtype)
     )
-    exps = ((x.to(stats.dtype) - row.max) * scale).exp()
+    exps = ((x.to(stats.dtype) - row_max) * scale).exp()
     is_target = torch.arange(x.size(dim), device=x.device).view(classes) == target
     spread = class_weight / x.size(dim) if smoothing else None
     gradient = logit_gradient.fn(exps, is_target, spread, of_terms, torch.where)
@@ -71,14 +67,14 @@ def _pointwise_backward(
 
 define_kernel(
     "loss",
-    f"_cross_entropy_stats(Tensor x, int dim, {_TARGETS}) -> Tensor",
-    lambda x, dim, target, *_: empty_stats(x, target.numel()),
+    f"_cross_entropy_stats(Tensor x, int dim, {_TARGETS}) -> (Tensor, Tensor)",
+    lambda x, dim, target, *_: tuple(empty_stats(x, target.numel()) for _ in range(2)),
 )
 define_kernel("loss", f"_cross_entropy_backward{_BACKWARD}", empty_like_first)
 define_in_place("loss", f"_cross_entropy_backward{_BACKWARD}")
 define_composite(f"_cross_entropy_backward_pointwise{_BACKWARD}", _pointwise_backward)
-# Given `grad_output`, it also overwrites the logits with their gradient. `scale_and_cap` takes the
-# place of those two numbers where they vary between the calls of a compiled graph.
+# It gives the losses. Given `grad_output`, it also overwrites the logits with their gradient.
+# `scale_and_cap` stands for those two numbers where they vary between calls of a compiled graph.
 cross_entropy_chunk_ = define_kernel(
     "loss",
     f"_cross_entropy_chunk_(Tensor(a!) x, {_TARGETS}, float? cap, Tensor? scale_and_cap, "
@@ -164,12 +160,12 @@ def promoted(options: Options, target: Tensor, given: torch.dtype | None) -> Opt
     return options._replace(dtype=given or torch.promote_types(options.dtype, target.dtype))
 
 
-def reduce_loss(stats: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Tensor | None]:
-    """The result, from the first two statistics, and what a mean was divided by."""
+def reduce_loss(losses: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Tensor | None]:
+    """The result, and what a mean was divided by."""
     if options.reduction == "none":
-        return stats[0].view(target.shape).to(options.dtype, copy=True), None
+        return losses[0].view(target.shape).to(options.dtype, copy=True), None
     # Torch's sum would vary with the number of threads.
-    total, divisor = torch.ops.fastops._sum.default(stats[:2], 1, stats.dtype).view(2)
+    total, divisor = torch.ops.fastops._sum.default(losses, 1, losses.dtype).view(2)
     if options.reduction == "sum":
         return total.to(options.dtype, copy=True), None
     return (total / divisor).to(options.dtype), divisor

@@ -2,11 +2,11 @@
 
 import json
 import os
-import re
 import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ def _host_us(call: Callable[[], Any], device: str) -> float:
             call()
         return (time.perf_counter() - start) * 1e6 / 20
 
-    return sorted(turn() for _ in range(31))[15]
+    return min(turn() for _ in range(101))
 
 
 def _machine(device: str) -> dict[str, Any]:
@@ -123,29 +123,32 @@ def _machine_later(device: str) -> Callable[[], dict[str, Any]]:
     return partial(_machine, device)
 
 
-def _as_json(table: dict[str, Any]) -> str:
+def _as_json(machine: dict[str, Any], kernels: dict[str, Any]) -> str:
     """With three digits, and a line for each kernel."""
-    text = json.dumps(json.loads(json.dumps(table), parse_float=lambda t: float(f"{float(t):.3g}")))
-    return (
-        re.sub(r'(, |(?<="kernels": \{))(?="[^"]+": (\[|\{))', lambda m: m[0].strip() + "\n ", text)
-        + "\n"
-    )
+
+    def lines(table: dict[str, Any]) -> str:
+        short = json.loads(json.dumps(table), parse_float=lambda text: float(f"{float(text):.3g}"))
+        return ",\n".join(f" {json.dumps(key)}: {json.dumps(item)}" for key, item in short.items())
+
+    return f'{{\n{lines(machine)},\n "kernels": {{\n{lines(kernels)}\n }}\n}}\n'
 
 
-def _is_named(point: Point, match: str) -> bool:
-    return any(text.strip() in point.name for text in match.split(","))
+def _stored(path: Path) -> dict[tuple[str, tuple[int, ...]], list[float]]:
+    kernels = json.loads(path.read_bytes())["kernels"] if path.exists() else {}
+    return {(name, tuple(row[:-2])): row[-2:] for name, rows in kernels.items() for row in rows}
 
 
 def run(device: str, match: str, jobs: int) -> None:
-    """`match` lists parts of names, between commas. The other kernels keep their figures."""
+    """Measures what the table lacks, and the kernels whose names contain `match`."""
     from inductor_patterns.cost import hardware
 
     path = hardware.TABLES / f"{hardware.table_name(torch.device(device))}.json"
-    chosen = [number for number, point in enumerate(points(device)) if _is_named(point, match)]
-    if not chosen:
-        sys.exit(f"fastops bench: no kernel matches {match!r} on {device}")
     if not os.access(path.parent, os.W_OK):
         sys.exit(f"fastops bench: {path.parent} is not writable")
+    times, keys = _stored(path), [(point.name, point.shape) for point in points(device)]
+    chosen = [number for number, key in enumerate(keys) if match in key[0] or key not in times]
+    if not chosen:
+        sys.exit(f"fastops bench: no kernel matches {match!r} on {device}")
     # The kernels' times must not include page faults, which the cost model adds itself.
     os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(128 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
     tasks = [partial(_prepare, chosen[job::jobs], device) for job in range(jobs)]
@@ -154,9 +157,10 @@ def run(device: str, match: str, jobs: int) -> None:
         sys.exit("fastops bench: a measurement failed, so the table is unchanged")
 
     bytes_per_us = machine["bandwidth"] * hardware.units(torch.device(device))[0]
-    measured: dict[str, list[Any]] = {}
-    for name, shape, *us_per_byte in sorted(row for share in shares for row in share):
-        measured.setdefault(name, []).append([*shape, *(us * bytes_per_us for us in us_per_byte)])
-    kept = json.loads(path.read_bytes())["kernels"] if match and path.exists() else {}
-    path.write_text(_as_json(machine | {"kernels": dict(sorted((kept | measured).items()))}))
+    for name, shape, *us_per_byte in (row for share in shares for row in share):
+        times[name, shape] = [us * bytes_per_us for us in us_per_byte]
+    kernels: dict[str, list[Any]] = {}
+    for name, shape in sorted(keys):
+        kernels.setdefault(name, []).append([*shape, *times[name, shape]])
+    path.write_text(_as_json(machine, kernels))
     print(f"Wrote {path}")

@@ -111,7 +111,7 @@ def _dense_points(device: str) -> Iterator[Point]:
     if device == "cuda":
         shapes += [(*shape[:-1], shape[-1] + 1) for shape in shapes]
     else:
-        shapes += [(2_000_000,), *((n, 1024) for n in (2, 16, 240, 4000))]
+        shapes += [(2,), (3,), (2_000_000,), *((n, 1024) for n in (2, 16, 240, 4000))]
     for dtype, shape in itertools.product((torch.float32, torch.bfloat16), shapes):
         outer = max(_BYTES[device] // dtype.itemsize // math.prod(shape), 1)
         x = torch.empty(outer, *shape, dtype=dtype, device="meta")

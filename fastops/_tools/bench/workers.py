@@ -18,7 +18,10 @@ def _work(prepare: Prepare, parent: Any) -> None:
         torch.cuda.empty_cache()  # the others need the GPU's memory meanwhile
         parent.send(None)
         parent.recv()
-        parent.send(measure())
+        result = measure()
+        torch.cuda.empty_cache()
+        parent.send(result)
+        parent.poll(None)  # ending a process is work, which must wait until all have been timed
     except Exception:
         traceback.print_exc()
 
@@ -29,10 +32,10 @@ def _ask(child: Any) -> Any:
     return child.recv()
 
 
-def run(tasks: Sequence[Prepare], jobs: int, imports: Sequence[str] = ()) -> Iterator[Any]:
+def run(tasks: Sequence[Prepare], jobs: int) -> Iterator[Any]:
     """Each task's result, or None if it failed. A CUDA error so ends only one of them."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fastops", *imports])
+    context.set_forkserver_preload(["fastops"])  # unlike some libraries, it does not start CUDA
     for first in range(0, len(tasks), jobs):
         children = []
         for task in tasks[first : first + jobs]:
@@ -43,10 +46,13 @@ def run(tasks: Sequence[Prepare], jobs: int, imports: Sequence[str] = ()) -> Ite
             children.append((process, ours))
         for _, child in children:
             child.poll(None)
-        for number, (process, child) in enumerate(children, first + 1):
+        for number, (_, child) in enumerate(children, first + 1):
             print(f"[{number}/{len(tasks)}]", file=sys.stderr, flush=True)
             try:
                 yield _ask(child)
             except EOFError:
                 yield None
+        for _, child in children:
+            child.close()
+        for process, _ in children:
             process.join()

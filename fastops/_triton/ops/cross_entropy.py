@@ -90,13 +90,12 @@ def _setup(args, scalars, view, OP: tl.constexpr, K: tl.constexpr):
     of_key = cap if OP.constants.CAPS else scale
     params = _Params(of_key, divide(scale, cap), is_used, is_used == is_labelled, ())
 
-    target = ()
+    target = (tl.where(is_used, _class_weights(classes, place, is_used), 0.0).to(K.MATH),)
     if OP.summand is not None:
         key, _ = _load_keys(view, place, is_used, params, OP, K, "")
-        weight = tl.where(is_used, _class_weights(classes, place, is_used), 0.0).to(K.MATH)
-        target = (key, weight, _optional(args[2]))
+        target += (key, _optional(args[2]), args[9])
     grads = (_optional(args[3]), args[8], _optional(args[4]), scale)
-    return _with(params, (args[6], smoothing, classes, place, target, grads))
+    return _with(params, (_optional(args[6]), smoothing, classes, place, target, grads))
 
 
 @triton.jit
@@ -122,7 +121,7 @@ def _sum_gaps(view, params, OP: tl.constexpr, K: tl.constexpr):
 @triton.jit
 def _write_stats(state, view, params, OP: tl.constexpr, K: tl.constexpr):
     stats, smoothing, classes, _, target, _ = params.more
-    target_key, target_weight, mean_weight = target
+    target_weight, target_key, mean_weight, losses = target
     row_max, row_sum = state
     row_sum += row_max - row_max  # an infinite max makes the whole row NaN
     total_weight = (1 - smoothing) * target_weight
@@ -140,24 +139,22 @@ def _write_stats(state, view, params, OP: tl.constexpr, K: tl.constexpr):
         total_weight += smoothed_weight
     row_max = tl.where(params.is_used, row_max, 0.0)
     prob_scale = tl.where(params.is_used, divide(total_weight, row_sum), 0.0)
-    stats, rows = stats + view.row, tl.cast(view.rows, tl.int64)
-    tl.store(stats, tl.where(params.is_used, loss, 0.0), view.mask)
-    tl.store(stats + rows, target_weight, view.mask)
-    tl.store(stats + 2 * rows, row_max, view.mask)
-    tl.store(stats + 3 * rows, prob_scale, view.mask)
-    return target_weight, row_max, prob_scale
+    tl.store(losses + view.row, tl.where(params.is_used, loss, 0.0), view.mask)
+    tl.store(losses + view.rows + view.row, target_weight, view.mask)
+    if len(stats) > 0:
+        tl.store(stats[0] + view.row, row_max, view.mask)
+        tl.store(stats[0] + view.rows + view.row, prob_scale, view.mask)
+    return row_max, prob_scale
 
 
 @triton.jit
 def _prepare(state, view, params, OP: tl.constexpr, K: tl.constexpr):
-    stats, smoothing, classes, place, _, grads = params.more
+    stats, smoothing, classes, place, target, grads = params.more
     if OP.summand is not None:
-        target_weight, row_max, prob_scale = _write_stats(state, view, params, OP, K)
+        row_max, prob_scale = _write_stats(state, view, params, OP, K)
     else:
-        stats, rows = stats + view.row, tl.cast(view.rows, tl.int64)
-        target_weight = tl.load(stats + rows, view.mask)
-        row_max = tl.load(stats + 2 * rows, view.mask)
-        prob_scale = tl.load(stats + 3 * rows, view.mask)
+        row_max = tl.load(stats[0] + view.row, view.mask)
+        prob_scale = tl.load(stats[0] + view.rows + view.row, view.mask)
     if OP.apply is not None:
         if OP.summand is not None:
             tl.debug_barrier()  # `out` is `x`, where another warp may yet have to read the target
@@ -169,7 +166,7 @@ def _prepare(state, view, params, OP: tl.constexpr, K: tl.constexpr):
         # Half a dozen roundings would lie between a row's statistics and its gradient.
         factor = product_over(grad, scale, count, OP.constants.PRECISE)
         per_class = divide(smoothing, tl.cast(view.n, smoothing.dtype))
-        unit = coefficients(1.0, target_weight, prob_scale, smoothing, per_class)
+        unit = coefficients(1.0, target[0], prob_scale, smoothing, per_class)
         of_terms = times(factor, unit[0]), times(factor, unit[1]), times(factor, unit[2])
         params = _with(params, (classes, place, of_terms))
     return (row_max, prob_scale), params
@@ -198,8 +195,8 @@ def _gradient(keys, position, row_max, row_sum, params, OP: tl.constexpr):
 def loss_op(forward: bool, backward: bool, precise: bool, smooths: bool, caps: bool) -> Reducer:
     """It takes these `args`, and the smoothing, the scale and the cap as `scalars`:
 
-    target, weight, mean_weight, grad_output, divisor, scale_and_cap, stats, ignore_index, and the
-    stride of grad_output.
+    target, weight, mean_weight, grad_output, divisor, scale_and_cap, stats, ignore_index, the
+    stride of grad_output, and losses.
     """
     flags = _Flags(precise, caps, smooths)
     shared = {"precise": True, "reads_indices": True, "rereads": smooths}

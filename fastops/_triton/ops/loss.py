@@ -32,6 +32,10 @@ def _backward_tiling(layout: Layout, work: Work) -> Tiling:
     return _forward_tiling(layout, work)
 
 
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
 def _check(x: Tensor, dim: int, target: Tensor, weight: Tensor | None) -> None:
     check_dim(x, dim)
     fits = target.dtype == torch.int64 and target.numel() * x.size(dim) == x.numel()
@@ -53,32 +57,35 @@ def _run(
     cap: float | None = None,
     scale_and_cap: Tensor | None = None,
     out: Tensor | None = None,
-) -> Tensor:
-    """Returns the statistics, which it makes unless they are given. It fills any `out`."""
+    losses: Tensor | None = None,
+) -> None:
+    """Fills any `losses` and `out`. With `losses` it fills any `stats`, and without reads them."""
     _check(x, dim, target, weight)
-    rows, wide, forward = target.numel(), torch.promote_types(x.dtype, torch.float32), stats is None
-    stats = x.new_empty(4, rows, dtype=wide) if stats is None else stats.contiguous()
+    rows, wide, forward = target.numel(), _wide(x), losses is not None
+    stats = None if stats is None else stats.contiguous()
     require(
-        (stats.numel(), stats.dtype) == (4 * rows, wide)
+        (stats is None or (stats.numel(), stats.dtype) == (2 * rows, wide))
         and (grad_output is None or (grad_output.shape, grad_output.dtype) == ((rows,), wide))
         and (divisor is None or (divisor.numel(), divisor.dtype) == (1, wide)),
         "the statistics, grad_output or its divisor does not match the logits",
     )
     if not rows:
-        return stats
+        return
     weight = None if weight is None else weight.contiguous()
     mean = weight.mean(dtype=wide) if weight is not None and smoothing and forward else None
     caps = cap is not None or scale_and_cap is not None
     op = loss_op(forward, out is not None, x.element_size() > 2, smoothing > 0, caps)
     tensors = target.contiguous(), weight, mean, grad_output, divisor, scale_and_cap, stats
-    args = *tensors, ignore_index, 0 if grad_output is None else grad_output.stride(0)
+    args = *tensors, ignore_index, 0 if grad_output is None else grad_output.stride(0), losses
     scalars = smoothing, scale, cap or math.inf
     tiles = _forward_tiling if forward else _backward_tiling
     plan.run(op, dim, x if out is None else out, x, None, args, scalars, tiles)
-    return stats
 
 
-cross_entropy_stats = _run
+def cross_entropy_stats(x: Tensor, dim: int, target: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    losses, stats = (x.new_empty(2, target.numel(), dtype=_wide(x)) for _ in range(2))
+    _run(x, dim, target, *args, stats=stats, losses=losses)
+    return losses, stats
 
 
 def cross_entropy_backward(x: Tensor, *args: Any) -> Tensor:
@@ -95,5 +102,6 @@ def cross_entropy_chunk_(x: Tensor, *args: Any) -> Tensor:
     require(x.dim() == 2 and x.stride(1) == 1, "the logits must be rows")
     is_pair = pair is None or (pair.shape, pair.stride(), pair.dtype) == ((2,), (1,), torch.float64)
     require(is_pair, "scale_and_cap must hold two float64 numbers")
-    out = None if grad_output is None else x
-    return _run(x, 1, *loss, grad_output=grad_output, cap=cap, scale_and_cap=pair, out=out)
+    out, losses = None if grad_output is None else x, x.new_empty(2, len(x), dtype=_wide(x))
+    _run(x, 1, *loss, None, grad_output, None, cap, pair, out, losses)
+    return losses

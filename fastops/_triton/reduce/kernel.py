@@ -39,6 +39,7 @@ class Config(Constants):
     WIDTH: int  # threads along a streamed tile,
     RUN: int  # and the neighbouring elements that each loads
     NUM_STAGES: int | None
+    SPLITS: bool  # a row has several parts
     PARTS: int  # the parts of a row, padded
     CONTIGUOUS: bool
     VECTOR: int  # every run in memory starts and ends on a multiple of this
@@ -182,7 +183,7 @@ def _apply(out, out_step, view, held, ends, state, params, OP: tl.constexpr, K: 
             )
 
 
-@triton.jit(do_not_specialize=["rows", "n", "part_length"])
+@triton.jit(do_not_specialize=["rows", "n", "parts", "part_length"])
 def reduce_rows(
     x, y, out, partials, args, a: tl.float64, b: tl.float64, c: tl.float64,
     rows: tl.int64, n, inner, parts, part_length, strides, OP: tl.constexpr, K: tl.constexpr,
@@ -190,6 +191,8 @@ def reduce_rows(
     """One program takes ROWS rows, and one of the `parts` of their axis."""
     BLOCK: tl.constexpr = K.BLOCK
     rows = rows.to(K.INDEX)
+    if not K.SPLITS:
+        parts = 1
     if OP.reads_indices:
         wait_for_previous_kernel(K.PDL)
     elif K.PDL and K.STAGE == PARTIAL:

@@ -79,6 +79,7 @@ def _launch(
         WIDTH=min(tile.block, tile.threads_per_row * access.vector) // run,
         RUN=run,
         NUM_STAGES=tile.stages,
+        SPLITS=parts > 1,
         # A tile with fewer elements than threads would be loaded once for each thread.
         PARTS=max(next_power_of_2(parts), tile.threads_per_row) if stage is kernel.FINAL else 0,
         EDGE=max(2 * access.peel, tile.threads_per_row),

@@ -17,6 +17,8 @@ from . import _scatter
 from ._scatter import Gather, Scatter
 
 _INDEX_BYTES = 8
+_SHORT_LIST = 65536  # which a GPU sorts in two launches of our own
+_LARGE_SUMS = 4 << 20  # bytes, in float32
 
 
 def entry(kind: str, outer: int, inner: int, is_serial: bool) -> tuple[str, int]:
@@ -26,12 +28,12 @@ def entry(kind: str, outer: int, inner: int, is_serial: bool) -> tuple[str, int]
 
 
 def estimate(
-    root: Node, result: Node, scatter: Scatter, gather: Gather | None, is_sorted: bool
+    root: Node, result: Node, scatter: Scatter, gather: Gather | None, sharers: int
 ) -> Estimate | Reason:
-    """`result` is `root`, or its 16-bit copy. `is_sorted` tells whether the graph has the CSR."""
+    """`result` is `root`, or its 16-bit copy. `sharers` sums, with this one, share the sort."""
     out, index, dim = value(root), value(scatter.index), scatter.dim
     sizes = hinted_shape(out)
-    if sizes is None or (hint(index.numel()) is None and not (gather or is_sorted)):
+    if sizes is None or (hint(index.numel()) is None and not gather and sharers == 1):
         return reasons.SIZED_BY_DATA
     operand = nodes.before_widening(gather.x if gather else scatter.values)
     counts = _scatter.constant(scatter.values) is not None
@@ -66,7 +68,7 @@ def estimate(
             stock_us += copy_us * (result is not root or is_widened)
         if drops_messages:
             stock_us += model.storing_us(device, read)
-        our_us += 0 if is_sorted else _sort_us(out, terms, rows)
+        our_us += _sort_us(out, terms, rows) / sharers
         scale = terms / max(likely_size(index.numel()), 1)
         stored_us = model.storing_us(device, scale * nodes.likely_bytes(value(operand)))
         penalties = (
@@ -74,14 +76,16 @@ def estimate(
             (is_unfused * stored_us, reasons.FUSED_WITH_INPUT),
         )
         launches = 1 + (not has_base) + (result is not root or is_widened) - is_unfused
-        host_us = (not counts) * device.host_us["segment"] + (not is_sorted) * device.host_us[
-            "sort"
-        ]
-        host_us -= launches * device.host_us["inductor"]
+        sort_us = device.host_us["segment" if out.is_cuda and terms <= _SHORT_LIST else "sort"]
+        host_us = (not counts) * device.host_us["segment"] + sort_us / sharers
+        host_us -= launches * device.launch_us
+        saves_memory = drops_messages
+        if is_widened and not has_base and written >= _LARGE_SUMS:
+            saves_memory, host_us = True, 0  # one of the two is required, and memory decides
         reason = model.as_fast(device, reasons.ATOMICS_AS_FAST)
         if device.kernels is None:
             stock_us = min(stock_us, our_us + drops_messages * model.storing_us(device, read))
-        return Cost(stock_us, our_us, host_us, reason, penalties, drops_messages, count)
+        return Cost(stock_us, our_us, host_us, reason, penalties, saves_memory, count)
 
     return cost
 

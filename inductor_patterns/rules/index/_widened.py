@@ -5,31 +5,31 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...core import nodes
-from ...core.nodes import Call, likely_size, value
+from ...core.nodes import Call, aten, likely_size, value
 from . import _scatter
 from ._scatter import Scatter
 
-# Up to this many indices, comparing all pairs is quicker than a sort.
-_FEW = 256
+# Up to this many additions, comparing all pairs of indices is quicker than a sort.
+_FEW = 1 << 18
 
 
 def _into_whole(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor:
     indices = [*[None] * dim, index]
-    return torch.ops.aten.index_put(base.float(), indices, terms, True).to(base.dtype)
+    return aten.index_put(base.float(), indices, terms, True).to(base.dtype)
 
 
 def _into_named_rows(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor:
     """Widens only the rows that `index` names, and leaves the others in place."""
     row = torch.where(index < 0, index + base.size(dim), index)
-    # Equal indices get the same slot.
-    if likely_size(index.numel()) <= _FEW:
-        slot = (row[:, None] == row).to(torch.int32).argmax(1)
+    at_rows = [*[None] * dim, index]
+    if likely_size(index.numel()) * likely_size(terms.numel()) <= _FEW:
+        is_same = (row[:, None] == row).view(*row.shape * 2, *[1] * (base.dim() - dim - 1))
+        sums = terms.unsqueeze(dim).where(is_same, 0).sum(dim + 1)
     else:
-        slot = torch.searchsorted(row.sort().values, row)
-    at_rows, at_slots = ([*[None] * dim, place] for place in (index, slot))
-    sums = torch.ops.aten.index_put(torch.zeros_like(terms), at_slots, terms, True)
-    rows = torch.ops.aten.index(base, at_rows) + torch.ops.aten.index(sums, at_slots)
-    return torch.ops.aten.index_put(base, at_rows, rows.to(base.dtype))
+        at_slots = [*[None] * dim, torch.searchsorted(row.sort().values, row)]
+        sums = aten.index(aten.index_put(torch.zeros_like(terms), at_slots, terms, True), at_slots)
+    # Equal indices write equal rows.
+    return aten.index_put(base, at_rows, (aten.index(base, at_rows) + sums).to(base.dtype))
 
 
 def build(scatter: Scatter, call: Call) -> Node:

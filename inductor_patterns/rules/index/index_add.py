@@ -44,6 +44,18 @@ def _existing_csrs(scatter: Scatter) -> list[Node]:
     ]
 
 
+def _sharers(scatter: Scatter) -> int:
+    """How many sums by the same index the graph has, with this one."""
+    graph, index = scatter.base.graph, before_reshapes(scatter.index)
+    waiting = (
+        n for op in _scatter.SCATTERS for n in graph.find_nodes(op="call_function", target=op)
+    )
+    others = filter(None, map(_scatter.as_scatter, waiting))
+    rowptrs = (item for csr in _existing_csrs(scatter) for item in csr.users if item.args[1] == 0)
+    alike = sum(_is_same(before_reshapes(other.index), index) for other in others)
+    return (1 if scatter.mask else alike) + sum(1 for _ in rowptrs)
+
+
 def _flat(node: Node, call: Call) -> Node:
     node = before_reshapes(node)
     return node if value(node).dim() == 1 else call(aten.reshape.default, node, [-1])
@@ -142,7 +154,7 @@ def propose(root: Node, scatter: Scatter, gather: Gather | None) -> Proposal | N
     if 0 in map(nodes.hint, (*value(root).shape, *value(scatter.values).shape)):
         return None
     result = nodes.after_narrowing(root) if _scatter.is_zeros(scatter.base) else root
-    cost = _cost.estimate(root, result, scatter, gather, bool(_existing_csrs(scatter)))
+    cost = _cost.estimate(root, result, scatter, gather, _sharers(scatter))
     if not isinstance(cost, Reason) and _reads_what_stock_does_not_save(root, gather):
         cost = reasons.SAVES_A_COPY
     apply = functools.partial(
@@ -153,7 +165,7 @@ def propose(root: Node, scatter: Scatter, gather: Gather | None) -> Proposal | N
         return Proposal(value(scatter.values), apply, cost, operand)
     # Stock's sum would stop growing at 256 or 2048 equal terms.
     widen = functools.partial(nodes.replace, root, functools.partial(_widened.build, scatter))
-    return Proposal(value(scatter.values), apply, cost, required=widen)
+    return Proposal(value(scatter.values), apply, cost, operand, required=widen)
 
 
 @RULE.rewrite("index_add", any_call(*_scatter.SCATTERS), keywords=("alpha",))

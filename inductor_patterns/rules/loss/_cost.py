@@ -38,28 +38,22 @@ def of_loss(loss: Loss, logits: Logits) -> Estimate | Reason:
     if is_product and not is_given and trains and not loss.is_gather and fusion.is_ragged(x):
         return reasons.PADDED_LOGITS
     device = hardware(x.device)
+    is_shared = any(r is not logits.reader and r.op != "output" for r in readers(logits.node))
 
     def cost(growth: int) -> Cost:
         stock_us, our_us, size = _times(loss, logits, growth)
         sizes, count = dense.grown_shape(x, growth)
         cut_off = max(math.prod(sizes) * x.itemsize - size, 0)
         unfused_us = 0 if is_given or is_product else model.storing_us(device, size)
-        # A second reader of the logits makes its own pass, which stock's loss may have shared.
-        shared_us = (
-            size
-            / device.bytes_per_us
-            * any(
-                reader is not logits.reader and reader.op != "output"
-                for reader in readers(logits.node)
-            )
-        )
+        shared_us = is_shared * model.sharing_us(device, size * (1 + trains), stock_us)
         penalties = (
             (trains * cut_off / device.bytes_per_us, reasons.AS_FAST),  # for its gradient of zeros
             (unfused_us, reasons.FUSED_WITH_INPUT),
-            (shared_us * (1 + trains), reasons.SHARES_ITS_PASS),
+            (shared_us, reasons.SHARES_ITS_PASS),
         )
         calls = 1 + trains + (loss.reduction != "none")
-        host_us = calls * device.host_us["dense"] - (calls - 1) * device.host_us["inductor"]
+        # A loss has more to check, and more arguments, than other dense kernels.
+        host_us = calls * (2 * device.host_us["dense"] - device.launch_us)
         return Cost(stock_us, our_us, host_us, model.as_fast(device), penalties, count=count)
 
     return cost

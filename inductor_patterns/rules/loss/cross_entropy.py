@@ -93,7 +93,8 @@ def _is_worth_fusing(node: Node) -> bool:
         return fusion.is_better_made_by_inductor(node)
     logits = fusion.producer(nodes.source(node))
     is_summed = any(reader.target is aten.add.Tensor for reader in fusion.readers(node))
-    return is_summed and logits.op != "placeholder"
+    is_returned = any(reader.op == "output" for reader in fusion.readers(logits))
+    return is_summed and logits.op != "placeholder" and not is_returned
 
 
 @RULE.rewrite(

@@ -29,4 +29,4 @@ def _prepare(name: str, device: str, is_cold: bool) -> Callable[[], Result]:
 def measure(names: Sequence[str], device: str, jobs: int, is_cold: bool) -> list[Result | None]:
     """None for a program that failed. If `is_cold`, each compiles with empty caches."""
     tasks = [partial(_prepare, name, device, is_cold) for name in names]
-    return list(workers.run(tasks, jobs, _FIELDS))
+    return list(workers.run(tasks, jobs))

@@ -83,7 +83,7 @@ def _mini_batches(nodes: int, edges: int, size: Scale) -> Workload:
     shrink = size(1, 10)
     x, edge_index, labels = skewed_graph(2 * nodes // shrink, 2 * edges // shrink)
     batches = []
-    for share in torch.empty(size(200, 4), 2).uniform_(0.85, 1.15).tolist():
+    for share in torch.empty(size(200, 3), 2).uniform_(0.85, 1.15).tolist():
         n, e = int(nodes * share[0]) // shrink, int(edges * share[1]) // shrink
         batches.append((labels[:n].detach(), x[:n].detach(), edge_index[:, :e] % n))
     return Workload(gnn.models.GraphSAGE(WIDTH, 256, 3, CLASSES), classify_nodes, batches)

@@ -38,6 +38,7 @@ class Variants:
         torch.manual_seed(0)
         with torch.device(device):
             self._work = program.build(Scale(device == "cuda"))
+        self._work.model.to(device)  # PyTorch Geometric makes some parameters on the CPU
         self._program, self._device = program, device
         self._dynamic = len(self._work.batches) > 1 or None
         self._compiled: dict[str, Callable[..., Any]] = {}
@@ -72,8 +73,8 @@ class Variants:
         forward = torch.autocast(self._device, torch.bfloat16, autocasts)(self._compiled[name])
         return _step(self._work, forward, self._work.model, *batch)
 
-    def _stream(self, name: str) -> Callable[[], object]:
-        batches = itertools.cycle(self._work.batches)
+    def _stream(self, name: str, shared: Iterator[Any] | None = None) -> Callable[[], object]:
+        batches = shared or itertools.cycle(self._work.batches)
         return lambda: self._run(name, next(batches))
 
     def footprints(self) -> dict[str, Footprint]:
@@ -98,7 +99,9 @@ class Variants:
 
     def measure(self) -> Result:
         errors, device_us = self.errors(), {}
-        streams = {name: self._stream(name) for name in self._compiled}
+        # cuBLAS chooses anew for each size that it meets, so no variant may follow the other's.
+        batches = itertools.cycle(self._work.batches)
+        streams = {name: self._stream(name, batches) for name in self._compiled}
         if self._device == "cuda":
             # Wall times first: once the profiler has looked at the GPU, every launch costs more.
             us = timing.queued_times(streams, _QUEUED_STEPS)

@@ -49,7 +49,7 @@ def _mlp(size: Scale) -> Workload:
 @program("vision", "tiny classifier, changing batches")
 def _changing_batches(size: Scale) -> Workload:
     model = nn.Sequential(nn.Linear(196, 64), nn.ReLU(), nn.Linear(64, 47))
-    batches = [(torch.randn(rows, 196), torch.randint(47, (rows,))) for rows in (32, 29, 35, 17)]
+    batches = [(torch.randn(rows, 196), torch.randint(47, (rows,))) for rows in (32, 29, 35)]
     return Workload(model, classify, batches)
 
 
