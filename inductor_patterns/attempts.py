@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch.fx import GraphModule
 
 from . import Settings
-from .core import report, saved
+from .core import compat, report, saved
 from .core.nodes import is_kernel, source
 from .core.rule import Stage
 from .cost import memory
@@ -29,7 +29,7 @@ class _Attempt(NamedTuple):
     graphs: Sequence[GraphModule]
     decisions: list[report.Decision]
     outcome: Outcome
-    usage: memory.Usage | None
+    vetoed: set[str] | None  # as `apply_rules` takes them
 
 
 def _excess(ours: memory.Usage, stock: memory.Usage) -> tuple[int, frozenset[str]]:
@@ -66,40 +66,50 @@ def _culprits(attempt: _Attempt, ours: memory.Usage, stock: memory.Usage) -> set
 
 
 def _attempt(
-    stock: saved.Stock, settings: Settings, vetoed: set[str] | None, is_first: bool
+    stock: saved.Stock, joint: GraphModule, settings: Settings, vetoed: set[str] | None
 ) -> _Attempt:
-    joint = stock.joint if is_first else stock.copy()
-    with report.holding_back(decisions := []), saved.comparing_with(stock):
+    decisions: list[report.Decision] = []
+    with report.holding_back(decisions), saved.comparing_with(stock):
         outcome = apply_rules(joint.graph, Stage.JOINT, settings, vetoed)
+    has_kernels = any(map(is_kernel, joint.graph.nodes))
     graphs = saved.split(stock, joint)
-    for module in graphs if stock.is_remembered or any(map(is_kernel, joint.graph.nodes)) else ():
+    for module in graphs if has_kernels else ():
         apply_rules(module.graph, Stage.SPLIT, settings)
         module.recompile()
-    usage = memory.usage(graphs, stock.outputs) if outcome.operands or not is_first else None
-    return _Attempt(graphs, decisions, outcome, usage)
+    return _Attempt(graphs, decisions, outcome, vetoed)
+
+
+def _within_memory(stock: saved.Stock, settings: Settings, attempt: _Attempt) -> _Attempt:
+    theirs = memory.usage(stock.graphs, stock.outputs)
+    tried: list[tuple[_Attempt, memory.Usage]] = []
+    while True:
+        tried.append((attempt, ours := memory.usage(attempt.graphs, stock.outputs)))
+        is_much_faster = attempt.outcome.speed_up >= _WORTH_A_SORT
+        if _excess(ours, theirs)[0] <= ours.sorted_bytes * is_much_faster:
+            return attempt
+        if not attempt.outcome.operands:  # so the rewrites that are required are to blame
+            least = min((usage for _, usage in tried), key=lambda usage: _excess(usage, theirs)[0])
+            return next(earliest for earliest, usage in tried if _excess(usage, least)[0] <= 0)
+        culprits = _culprits(attempt, ours, theirs)
+        is_last = not culprits or len(tried) > _BLAMING_ATTEMPTS
+        vetoed = None if is_last else culprits.union(attempt.vetoed or ())
+        attempt = _attempt(stock, stock.copy(), settings, vetoed)
 
 
 def rewrite(stock: saved.Stock, settings: Settings) -> Sequence[GraphModule]:
     """Returns the graph, or if `stock` can partition it, its forward and its backward."""
-    attempts: list[_Attempt] = []
-    vetoed: set[str] | None = set()  # None stands for all
-    while True:
-        attempts.append(attempt := _attempt(stock, settings, vetoed, is_first=not attempts))
-        if attempt.usage is None:
-            break
-        theirs = memory.usage(stock.graphs, stock.outputs)
-        is_much_faster = attempt.outcome.speed_up >= _WORTH_A_SORT
-        if _excess(attempt.usage, theirs)[0] <= attempt.usage.sorted_bytes * is_much_faster:
-            break
-        if not attempt.outcome.operands:  # so the rewrites that are required are to blame
-            usages = [a.usage for a in attempts if a.usage]
-            least = min(usages, key=lambda usage: _excess(usage, theirs)[0])
-            attempt = next(a for a in attempts if a.usage and _excess(a.usage, least)[0] <= 0)
-            break
-        culprits = _culprits(attempt, attempt.usage, theirs)
-        is_last = not culprits or len(attempts) > _BLAMING_ATTEMPTS
-        vetoed = None if is_last else (vetoed or set()) | culprits
-
+    # Ranks that agree on what to save must each partition once, however many attempts they need.
+    agrees = compat.ranks_partition_together()
+    with compat.partitioning_alone():
+        attempt = _attempt(stock, stock.copy() if agrees else stock.joint, settings, set())
+        try:
+            if attempt.outcome.operands:
+                attempt = _within_memory(stock, settings, attempt)
+        except Exception as error:
+            report.warn_once("a graph's memory could not be weighed, so it gets no kernels", error)
+            attempt = _attempt(stock, stock.copy(), settings, None)
+    if agrees:
+        attempt = _attempt(stock, stock.copy(), settings, attempt.vetoed)
     for decision in attempt.decisions:
         report.add(decision)
     return attempt.graphs

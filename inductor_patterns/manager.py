@@ -88,36 +88,34 @@ class _Pass:
         return reasons.NOT_PLAIN if self._settings.has_subclass else None
 
     def _reason_to_decline(self, proposal: Proposal) -> Reason | None:
-        operand = memory.owner(proposal.reads).name if proposal.reads else None
-        if isinstance(proposal.cost, Reason):
-            return proposal.cost
-        if operand and (self._vetoed is None or operand in self._vetoed):
-            return reasons.RAISES_PEAK
-        if proposal.cost:
-            device = proposal.operand.device
-            if device not in self.steps:
-                self.steps[device] = Step(self._graph, device)
-            if reason := self.steps[device].reason_to_decline(
-                proposal.cost, self._settings.may_guard
-            ):
+        estimate, device = proposal.cost, proposal.operand.device
+        if isinstance(estimate, Reason):
+            return estimate
+        if estimate:
+            step = self.steps[device] = self.steps.get(device) or Step(self._graph, device)
+            if reason := step.reason_to_decline(estimate, self._settings.may_guard):
                 return reason
-        if operand:
+        if proposal.reads:
+            operand = memory.owner(proposal.reads).name
+            if self._vetoed is None or operand in self._vetoed:
+                return reasons.RAISES_PEAK
             self.operands.add(operand)
+        if estimate:
+            step.add(estimate(1))
         return None
 
     def _tell(
         self, name: str, rewrite: Rewrite, root: Node, operand: Tensor | None, reason: Reason | None
     ) -> None:
         if reason is None or root not in self._reported:
-            place = sources.locate(root)
+            file, line, module = sources.locate(root)
             shape = () if operand is None else tuple(map(hint, operand.shape))
-            tensor = shape, None if operand is None else operand.dtype
-            why, advice = reason or (None, None)
+            dtype = None if operand is None else operand.dtype
+            decision = report.Decision(file, line, name, rewrite.title, shape, dtype, not reason)
+            if reason:
+                decision = decision._replace(reason=reason.why, advice=reason.advice)
             direction = "backward" if is_backward(root) else "forward"
-            outcome = reason is None, why, advice, place.module, direction
-            report.add(
-                report.Decision(place.file, place.line, name, rewrite.title, *tensor, *outcome)
-            )
+            report.add(decision._replace(module=module, direction=direction))
         self._reported.add(root)
 
 

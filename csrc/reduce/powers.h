@@ -39,7 +39,7 @@ class UnscaledNorm : public Sum<T> {
   FASTOPS_INLINE auto underflows(V x, V) const { return (abs(x) < min_element_) & (x != 0); }
 
   FASTOPS_INLINE V scaled_norm(V, V sum, V) const {
-    return P == 1 ? sum : P == 2 ? sqrt(sum) : cbrt(sum);
+    return P == 1 ? sum : P == 2 ? sqrt(sum) : sum < kInfinity<T> ? cbrt(sum) : sum;
   }
 
   FASTOPS_INLINE V gradient(V x, V norm, V grad) const {

@@ -55,7 +55,8 @@ class _Chain(CustomGraphPass):
             apply_rules(graph, self.stage, self.settings)
         elif (module := graph.owning_module) and not _has_backward(graph):
             (chosen,) = attempts.rewrite(saved.Stock(module), self.settings)
-            module.graph = chosen.graph
+            if chosen is not module:
+                module.graph = chosen.graph
 
     def uuid(self) -> Any:
         # A user's pass without a uuid turns caching off, as it does without us.

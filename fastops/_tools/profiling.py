@@ -57,7 +57,7 @@ def compile_variant(function: Callable[..., Any], with_rules: bool) -> Callable[
 def footprint(function: Callable[..., Any], *args: Any) -> Footprint:
     """Call `function` once before, to compile it. The user's memory statistics are left alone."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
-    options = {"acc_events": True, "profile_memory": True, "record_shapes": True}
+    options: Any = {"acc_events": True, "profile_memory": True, "record_shapes": True}
     with profile(activities=[ProfilerActivity.CPU], **options) as record:
         function(*args)
     events = sorted(record.profiler.kineto_results.events(), key=lambda event: event.start_ns())

@@ -81,7 +81,7 @@ def _kind(argument: Any, specialises: bool = True) -> Hashable:
     if isinstance(argument, int):
         is_wide = not -(2**31) <= argument < 2**31
         return is_wide, specialises and argument == 1, specialises and argument % 16 == 0
-    return type(argument)
+    return argument is None  # or else a float
 
 
 class Launch:

@@ -70,6 +70,14 @@ def may_guard(inputs: Sequence[Any]) -> bool:
     return size is not None and not has_range and not dynamo_config.error_on_recompile
 
 
+def ranks_partition_together() -> bool:
+    return autograd_config._sync_decision_cross_ranks
+
+
+def partitioning_alone() -> Any:
+    return autograd_config.patch(_sync_decision_cross_ranks=False)
+
+
 def copy_signature(graph: torch.fx.Graph, to: torch.fx.Graph) -> None:
     to.set_codegen(graph._codegen)
 

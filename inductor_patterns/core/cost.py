@@ -17,7 +17,7 @@ class Cost(NamedTuple):
     reason: Reason  # to give if ours is no quicker
     penalties: tuple[tuple[float, Reason], ...] = ()  # what the neighbours lose
     saves_memory: bool = False  # a large tensor is no longer stored
-    count: int | torch.SymInt = 1  # the size that `growth` multiplies, if it varies
+    elements: int | torch.SymInt = 1  # which `growth` multiplies, if they vary
 
     @property
     def gain_us(self) -> float:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from . import compat
-from .nodes import are_equal, base, fastops, is_view, source, value
+from .nodes import CAST, are_equal, base, fastops, is_view, source, value
 
 KERNELS = {
     getattr(fastops, name).default: getattr(fastops, f"{name}_").default
@@ -34,20 +34,23 @@ def _uses(node: Node) -> Iterator[tuple[Node, Node]]:
             yield user, node
 
 
+def _makes_new_tensor(op: Any) -> bool:
+    """Some ops of other namespaces, such as `wait_tensor`, return their operand unannounced."""
+    is_known = op is CAST or getattr(op, "namespace", None) in ("aten", "fastops")
+    return is_known and not compat.is_mutable(op)
+
+
 def overwrites(kernel: Node, donated: Container[Node]) -> bool:
     """`donated` holds the inputs of the graph that may be overwritten."""
     if kernel.target not in KERNELS:
         return False
     x, result = source(kernel), value(kernel)
-    owner, reads = base(x), []
-    torch.fx.map_arg(kernel.args, reads.append)
-    is_op = isinstance(owner.target, compat.OpOverload)
-    is_own = owner in donated or (is_op and not compat.is_mutable(owner.target))  # type: ignore[arg-type]
+    owner = base(x)
     layouts = ((*t.stride(), t.storage_offset(), t.numel()) for t in (value(x), result))
     return (
-        is_own
+        (owner in donated or _makes_new_tensor(owner.target))
         and [*_uses(owner)] == [(kernel, x)]
-        and reads.count(x) == 1
+        and x not in kernel.args[1:]
         and value(x).dtype == result.dtype
         and are_equal(*layouts)
         and are_equal([value(owner).numel()], [result.numel()])

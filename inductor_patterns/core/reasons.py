@@ -53,7 +53,7 @@ MANY_HEADS = Reason(
     "join the batches, and call the layer once",
 )
 STORES_LARGE = Reason("it would store a large tensor that Inductor keeps in registers")
-RAISES_PEAK = Reason("the step would need more memory", "call the fastops op to trade it for time")
+RAISES_PEAK = Reason("the step would need more memory", "call the fastops op if time matters more")
 SAVES_A_COPY = Reason(
     "its backward would need a copy of an input or output that the program is free to edit"
 )

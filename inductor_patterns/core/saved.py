@@ -94,7 +94,7 @@ class Stock:
             return [joint]
         _untag_tuples(joint.graph)
         # Other ranks may have no reason to ask, and would never answer.
-        with compat.autograd_config.patch(_sync_decision_cross_ranks=False):
+        with compat.partitioning_alone():
             return self.partition(joint)
 
     @cached_property

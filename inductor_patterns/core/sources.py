@@ -64,4 +64,5 @@ def locate(node: Node) -> Place:
     traced = [(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "")]
     running, modules = _callers()
     own = [frame for frame in (*running, *traced) if not _is_library(frame[0])] or traced
-    return Place(*(own[-1] if own else (None, None)), _module(node, modules))
+    file, line = own[-1] if own else (None, None)
+    return Place(file, line, _module(node, modules))

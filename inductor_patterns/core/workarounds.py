@@ -27,5 +27,5 @@ def _is_weighted_column_sum(total: Node) -> bool:
 def config_for(graph: Graph) -> dict[str, Any]:
     """Inductor may tile such a sum in three axes, and Triton 3.6 then makes a misaligned access."""
     sums = graph.find_nodes(op="call_function", target=aten.sum.dim_IntList)
-    is_exposed = any(map(_is_weighted_column_sum, sums)) and any(map(nodes.is_kernel, graph.nodes))
+    is_exposed = any(map(nodes.is_kernel, graph.nodes)) and any(map(_is_weighted_column_sum, sums))
     return {"triton.coalesce_tiling_analysis": False} if is_exposed else {}

@@ -92,7 +92,7 @@ def estimate(
     is_shared = not has_shape(result, x.shape) and fusion.has_neighbour(inputs[0], matched)
 
     def cost(growth: int) -> Cost:
-        sizes, count = grown_shape(x, growth)
+        sizes, elements = grown_shape(x, growth)
         scale = math.prod(sizes) / max(math.prod(grown_shape(x, 1)[0]), 1)
         read = scale * sum(likely_bytes(value(node)) for node in inputs)
         name, shape = entry(kernel, x, dims, sizes, x.is_cuda)
@@ -107,6 +107,6 @@ def estimate(
         )
         # Stock's kernel stays if it has other work.
         host_us = device.host_us["dense"] - device.launch_us * (not unfused and not is_shared)
-        return Cost(stock_us, our_us, host_us, model.as_fast(device), penalties, count=count)
+        return Cost(stock_us, our_us, host_us, model.as_fast(device), penalties, elements=elements)
 
     return cost

@@ -50,7 +50,7 @@ def _is_view(node: Node) -> bool:
 def _scatters_through_aten(node: Node) -> bool:
     dtype, device = value(node).dtype, value(node).device.type
     if calls(node, _ROW_WISE):
-        reduction = "sum" if calls(node, [aten.scatter_add]) else node.args[4]
+        reduction = "sum" if calls(node, [aten.scatter_add]) else str(node.args[4])
         op = aten.scatter_reduce_.two
         return compat.use_scatter_fallback(op, reduction, dtype, dtype, device, True)
     adds = calls(node, _PUTS) and node.args[3:] not in ((), (False,))

@@ -140,10 +140,10 @@ class Step:
             return reasons.TOO_SMALL
         return None if self._can_afford(cost) else reasons.HOST_BOUND
 
-    def _growth_that_pays(self, estimate: Estimate, count: int | torch.SymInt) -> int | None:
+    def _growth_that_pays(self, estimate: Estimate, elements: int | torch.SymInt) -> int | None:
         """By so much that it surely does, and within the sizes that the graph can be given."""
-        for growth in _GROWTHS if _varies(count) else ():
-            if grown(count, growth) > compat.upper_bound(count):
+        for growth in _GROWTHS if _varies(elements) else ():
+            if grown(elements, growth) > compat.upper_bound(elements):
                 break
             cost = estimate(growth)
             if cost.gain_us > 2 * _SLOW_HOST * max(cost.host_us, 0):
@@ -153,20 +153,21 @@ class Step:
         return None
 
     def reason_to_decline(self, estimate: Estimate, may_guard: bool) -> Reason | None:
-        """If there is none, the rewrite counts as made."""
         cost = estimate(1)
         if (reason := self._reason(cost)) and (
-            growth := self._growth_that_pays(estimate, cost.count)
+            growth := self._growth_that_pays(estimate, cost.elements)
         ):
             # A small first batch must not decide for good. If the rewrite costs too much now, a
             # guard has the graph compiled again once a batch is large enough.
             if self._can_afford(cost) or not may_guard:
                 reason = None
             else:
-                bool(cost.count < grown(cost.count, growth))
+                bool(cost.elements < grown(cost.elements, growth))
                 reason = reasons.TOO_SMALL_YET
-        if reason is None:
-            self._regions_us += cost.stock_us
-            self._gain_us += cost.gain_us
-            self._added_host_us += cost.host_us
         return reason
+
+    def add(self, cost: Cost) -> None:
+        """Counts a rewrite as made."""
+        self._regions_us += cost.stock_us
+        self._gain_us += cost.gain_us
+        self._added_host_us += cost.host_us

@@ -96,7 +96,7 @@ def test_a_step_that_waits_for_the_host_takes_only_a_few_more_calls(set_gain):
 
     set_gain(1.0)
     decisions, _ = decide(step, (8, 4000, 1024))
-    assert [d.reason for d in decisions] == [None] + [reasons.HOST_BOUND.why] * 7
+    assert [d.reason for d in decisions] == [None] * 3 + [reasons.HOST_BOUND.why] * 5
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_a_gpu_without_a_table_gets_only_what_is_required(set_gain):
     set_gain(100.0).major = 8
     assert reason(softmax) == reasons.UNMEASURED.why
     assert reason(lambda x: _embedding_gradient(x).bfloat16()) == reasons.UNMEASURED.why
-    (decision,), has_kernel = decide(_embedding_gradient, dtype=torch.float16)
+    (decision,), has_kernel = decide(_embedding_gradient, (99, 8), torch.float16)
     assert (decision.fired, has_kernel) == (True, False)
 
 

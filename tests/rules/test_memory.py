@@ -3,11 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
 
 import fastops
 from fastops._tools.profiling import compile_variant, footprint
 from inductor_patterns.core import reasons
 
+from ..conftest import needs_gpu
 from .graphs import evaluate
 
 pytestmark = pytest.mark.codegen
@@ -68,6 +70,21 @@ def test_they_are_kept_for_a_second_backward(device):
     loss = torch.compile(lambda x, w: F.cross_entropy(x @ w.T, target))(*inputs)
     first, second = (torch.autograd.grad(loss, inputs, retain_graph=True) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@needs_gpu
+def test_overwriting_them_keeps_cuda_graphs():
+    def loss(x, w, target):
+        return F.cross_entropy(x @ w.T, target, reduction="none").mean()
+
+    fastops.enable(force=True)
+    fastops.disable("linear_cross_entropy")
+    counters.clear()
+    compiled, target = torch.compile(loss, mode="reduce-overhead"), torch.arange(512, device="cuda")
+    for _ in range(4):
+        inputs = *factors("cuda", True), target
+        torch.testing.assert_close(run(compiled, *inputs), run(loss, *inputs))
+    assert not counters["inductor"]["cudagraph_skips"]
 
 
 def test_a_rewrite_that_raises_the_peak_is_undone_alone():

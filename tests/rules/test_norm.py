@@ -155,13 +155,14 @@ def test_dynamic_shapes_compile_once(device):
 
 def test_default_settings_on_the_cpu():
     def function(x, y, z):
-        return x.norm(3, 0), y.norm(math.inf, 0), z.sin().norm(dim=-1)
+        return x.norm(3, 0), y.norm(math.inf, 0).sum(), z.sin().norm(dim=-1)
 
     inputs = [torch.randn(2, 500, 1000, requires_grad=True) for _ in range(3)]
     # The forward of the first and the backward of the second are where Inductor is slow.
     assert check(function, *inputs, force=False).kernels == ["_p_norm", "_p_norm_gradient"]
 
 
+@pytest.mark.codegen
 def test_a_float16_norm_that_inductor_never_rounds_does_not_overflow(device):
     x = torch.full((4000, 4), 2000.0, dtype=torch.float16, device=device)
     compiled = compile_and_run(lambda x: (x / x.norm(dim=0), x.sum(0) / 4000), x)

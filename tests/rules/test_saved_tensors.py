@@ -48,6 +48,7 @@ def test_the_result_may_be_edited(firing, function, shape, kernel, dynamic):
         result *= 2
         return result, gradients(result, x)
 
+    fastops.enable("p_norm", force=True)  # which needs the memory of a copy
     kernels = check_program(program, dynamic=dynamic)
     assert kernel in kernels or (firing, kernel) == ("cuda", "_log_softmax")
 

@@ -107,7 +107,7 @@ def _point(kernel: str, like: Tensor, dims: list[int], device: str, **rest: Any)
 
 
 def _dense_points(device: str) -> Iterator[Point]:
-    shapes = [(n,) for n in _ROWS] + list(_COLUMNS)
+    shapes: list[tuple[int, ...]] = [*((n,) for n in _ROWS), *_COLUMNS]
     if device == "cuda":
         shapes += [(*shape[:-1], shape[-1] + 1) for shape in shapes]
     else:
@@ -191,7 +191,7 @@ def _sort_point(terms: int, device: str) -> Point:
         return (torch.randint(terms // 4, (terms,), device=device),)
 
     def run(_: object, operands: tuple[Tensor, ...]) -> Call:
-        return partial(_sort, *operands, terms // 4)
+        return partial(_sort, operands[0], terms // 4)
 
     return Point("sort", (terms,), terms * 8, "index_add", lambda: None, inputs, run)
 

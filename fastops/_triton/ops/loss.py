@@ -98,7 +98,8 @@ def cross_entropy_backward_(x: Tensor, *args: Any) -> None:
 
 
 def cross_entropy_chunk_(x: Tensor, *args: Any) -> Tensor:
-    *loss, cap, pair, grad_output = args
+    target, weight, ignore_index, smoothing, scale, cap, pair, grad_output = args
+    loss = target, weight, ignore_index, smoothing, scale
     require(x.dim() == 2 and x.stride(1) == 1, "the logits must be rows")
     is_pair = pair is None or (pair.shape, pair.stride(), pair.dtype) == ((2,), (1,), torch.float64)
     require(is_pair, "scale_and_cap must hold two float64 numbers")

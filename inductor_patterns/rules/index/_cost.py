@@ -52,7 +52,7 @@ def estimate(
     # Only a message that no other op needs goes away.
     drops_messages = bool(gather) and is_called and len([*fusion.readers(scatter.values)]) == 1
 
-    count = value(scatter.values).numel() if varies(index.numel()) else 1
+    elements = value(scatter.values).numel() if varies(index.numel()) else 1
 
     def cost(growth: int) -> Cost:
         terms, rows = model.grown(index.numel(), growth), model.grown(out.size(dim), growth)
@@ -85,7 +85,7 @@ def estimate(
         reason = model.as_fast(device, reasons.ATOMICS_AS_FAST)
         if device.kernels is None:
             stock_us = min(stock_us, our_us + drops_messages * model.storing_us(device, read))
-        return Cost(stock_us, our_us, host_us, reason, penalties, saves_memory, count)
+        return Cost(stock_us, our_us, host_us, reason, penalties, saves_memory, elements)
 
     return cost
 

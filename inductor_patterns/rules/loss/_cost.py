@@ -42,7 +42,7 @@ def of_loss(loss: Loss, logits: Logits) -> Estimate | Reason:
 
     def cost(growth: int) -> Cost:
         stock_us, our_us, size = _times(loss, logits, growth)
-        sizes, count = dense.grown_shape(x, growth)
+        sizes, elements = dense.grown_shape(x, growth)
         cut_off = max(math.prod(sizes) * x.itemsize - size, 0)
         unfused_us = 0 if is_given or is_product else model.storing_us(device, size)
         shared_us = is_shared * model.sharing_us(device, size * (1 + trains), stock_us)
@@ -54,7 +54,7 @@ def of_loss(loss: Loss, logits: Logits) -> Estimate | Reason:
         calls = 1 + trains + (loss.reduction != "none")
         # A loss has more to check, and more arguments, than other dense kernels.
         host_us = calls * (2 * device.host_us["dense"] - device.launch_us)
-        return Cost(stock_us, our_us, host_us, model.as_fast(device), penalties, count=count)
+        return Cost(stock_us, our_us, host_us, model.as_fast(device), penalties, elements=elements)
 
     return cost
 
@@ -81,12 +81,14 @@ def of_head(loss: Loss, logits: Logits, linear: Linear) -> Estimate | Reason:
 
     def cost(growth: int) -> Cost:
         stock_us, our_us, size = _times(loss, logits, growth)
-        count = dense.grown_shape(x, growth)[1]
+        elements = dense.grown_shape(x, growth)[1]
         if size <= _FEW_LOGITS[x.device.type]:
-            return Cost(0, 0, 2 * calls_us, reasons.FEW_LOGITS, count=count)
+            return Cost(0, 0, 2 * calls_us, reasons.FEW_LOGITS, elements=elements)
         stock_us += model.mapping_us(device, size)
         our_us += model.mapping_us(device, size / _CHUNKS) + weights_us
         host_us = (_CHUNKS + 1) * calls_us
-        return Cost(stock_us, our_us, host_us, reasons.MANY_WEIGHTS, saves_memory=True, count=count)
+        return Cost(
+            stock_us, our_us, host_us, reasons.MANY_WEIGHTS, saves_memory=True, elements=elements
+        )
 
     return cost

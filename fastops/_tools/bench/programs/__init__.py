@@ -10,7 +10,8 @@ from .program import PROGRAMS, Program
 
 # They import PyTorch Geometric and transformers, which the rest of the benchmark can do without.
 _FIELDS = [
-    f"{__name__}.{name}" for name in ("graphs", "heads", "language", "vision", "recommenders")
+    f"{__name__}.{name}"
+    for name in ("graphs", "heads", "language", "vision", "recommenders", "others")
 ]
 
 

@@ -74,7 +74,8 @@ def _speech(size: Scale) -> Workload:
 
     def step(model: nn.Module, features: Tensor, text: Tensor) -> Tensor:
         log_probs = model(features).permute(2, 0, 1).float().log_softmax(-1)
-        return F.ctc_loss(log_probs, text, (frames // 2,) * batch, (text.size(1),) * batch)
+        lengths: Any = (frames // 2,) * batch, (text.size(1),) * batch
+        return F.ctc_loss(log_probs, text, *lengths)
 
     layers = nn.Conv1d(80, 256, 3, 2, 1), nn.GELU(), nn.Conv1d(256, classes, 1)
     text = torch.randint(1, classes, (batch, frames // 10))
