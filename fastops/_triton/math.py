@@ -94,15 +94,15 @@ def _power_of_two(k):
 
 
 @triton.jit
-def _split_log2(x):
-    """log2(x) as an integer and a rest of at most a half, which also carries 0, inf and NaN."""
+def _split(x):
+    """x as an exponent of 2 and a fraction near 1, which also carries 0, inf and NaN."""
     WIDTH: tl.constexpr = x.dtype.fp_mantissa_width
     is_subnormal = bits(x) >> WIDTH == 0
     normal = bits(tl.where(is_subnormal, x * 2.0**64, x))
     k = (normal - bits_of(0.5**0.5, x)) >> WIDTH
     fraction = (normal - (k << WIDTH)).to(x.dtype, bitcast=True)
-    rest = tl.log2(tl.where((x > 0) & (x < _INF), fraction, x))
-    return tl.where(is_subnormal, k - 64, k).to(x.dtype), rest
+    fraction = tl.where((x > 0) & (x < _INF), fraction, x)
+    return tl.where(is_subnormal, k - 64, k).to(x.dtype), fraction
 
 
 @triton.jit
@@ -112,10 +112,10 @@ def scaled_power(factor, a, b, p, PRECISE: tl.constexpr):
     # The high part has few enough bits that its product with an exponent is exact.
     high = (bits(rounded) >> 12 << 12).to(a.dtype, bitcast=True)
     low = (p - high).to(a.dtype)
-    a_exponent, a_rest = _split_log2(a)
-    b_exponent, b_rest = _split_log2(b)
+    a_exponent, a_fraction = _split(a)
+    b_exponent, b_fraction = _split(b)
     exponent = a_exponent - b_exponent
-    rest = rounded * (a_rest - b_rest)
+    rest = rounded * (tl.log2(a_fraction) - tl.log2(b_fraction))
 
     # The result is factor * 2^k * 2^r. Applied in two halves, k may span twice the range.
     LIMIT: tl.constexpr = 2.0 * (a.dtype.exponent_bias - 1)
@@ -124,3 +124,23 @@ def scaled_power(factor, a, b, p, PRECISE: tl.constexpr):
     half = tl.floor(k * 0.5)
     power = exp(r, 1 / _LOG2_E, True) if PRECISE else quick_exp(r, 1 / _LOG2_E)
     return factor * _power_of_two(half) * power * _power_of_two(k - half)
+
+
+@triton.jit
+def times_root(factor, x, p, PRECISE: tl.constexpr):
+    """factor * x^(1 / p), for x >= 1. If PRECISE, it is all but rounded only once."""
+    result = scaled_power(factor, x, tl.full((), 1, x.dtype), 1 / p, False)
+    if PRECISE and x.dtype == tl.float32:
+        # The root is 2^k * exp(t), with t small enough for a short series of exp(t) - 1.
+        high = p.to(tl.float32)
+        exponent, fraction = _split(x)
+        log = tl.log(fraction)
+        k = tl.minimum(tl.maximum(tl.floor((exponent + log * _LOG2_E) / high + 0.5), -126), 127)
+        left = tl.fma(-k, high, exponent) - k * (p - high).to(tl.float32)
+        t = divide(tl.fma(left, _LN_2_LOW, tl.fma(left, _LN_2_HIGH, log)), high)
+        series = ((t * (1 / 40320) + 1 / 5040) * t + 1 / 720) * t + 1 / 120
+        growth = tl.fma((((series * t + 1 / 24) * t + 1 / 6) * t + 0.5) * t, t, t)
+        whole = factor * _power_of_two(k)
+        is_in_range = (tl.abs(t) < 0.36) & (whole < _INF)
+        result = tl.where(is_in_range, tl.fma(whole, growth, whole), result)
+    return result

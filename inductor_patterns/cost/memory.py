@@ -44,6 +44,8 @@ def _is_called(node: Node) -> bool:
 def _size(node: Node) -> int:
     if node.target is fastops._index_to_csr.default:  # its scratch, which is freed at once
         return 2 * likely_bytes(node.meta["val"][1])
+    if node.target is fastops._cross_entropy.default:  # four numbers for each int64 target
+        return 2 * likely_bytes(node.all_input_nodes[1].meta["val"])
     if fusion.is_scatter(node) and (base := owner(source(node))).op == "placeholder":
         is_edit = (u.target is aten.copy_.default and u.args[0] is base for u in node.users)
         if any(is_edit):  # Inductor then scatters into the input itself

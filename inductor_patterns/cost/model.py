@@ -20,7 +20,7 @@ from ..core.cost import Cost, Estimate
 from ..core.nodes import hint, is_backward, likely_bytes, likely_size
 from ..core.reasons import Reason
 from ..core.user_graph import example
-from .fusion import is_opaque
+from .fusion import is_opaque, is_scatter
 from .hardware import Hardware, hardware
 
 _ALLOWANCE = 0.015  # for each of the two stages
@@ -104,6 +104,8 @@ class Step:
                 # About one fused kernel follows each.
                 device_us += repeats * (us + 2 * out / device.bytes_per_us)
                 launches += repeats * 2
+            elif is_scatter(node):  # its terms are read at the least
+                device_us += likely_bytes(example(node.all_input_nodes[-1])) / device.bytes_per_us
         launches += _AUTOGRAD_LAUNCHES if trains else 1
         return device_us, launches * _AROUND_A_LAUNCH * device.host_us["inductor"]
 

@@ -94,7 +94,8 @@ def spoil_every_call(device):
                 print(name, position, spoiled, flush=True)
                 with contextlib.suppress(Exception):
                     op(*args[:position], spoiled, *args[position + 1 :])
-                op(*args).__repr__()  # which waits for a GPU, and fails after an illegal access
+                op(*args)
+                getattr(torch, device).synchronize()  # which fails after an illegal access
 
 
 def test_every_private_op_is_tried():

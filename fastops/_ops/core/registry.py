@@ -115,8 +115,8 @@ class Operator:
     autocast_devices: tuple[str, ...] = ("CUDA",)
     widens_under_autocast = False
 
-    def __init__(self, schema: str) -> None:
-        self.name, self.op = _define(schema)
+    def __init__(self, schema: str, *tags: torch.Tag) -> None:
+        self.name, self.op = _define(schema, *tags)
         arguments = torch.parse_schema(schema).arguments
         self.names = [argument.name for argument in arguments]
         self._defaults = tuple(argument.default_value for argument in arguments)

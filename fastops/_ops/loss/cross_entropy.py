@@ -113,7 +113,8 @@ class _ScaledCrossEntropy(_LossOfLogits):
     def __init__(self) -> None:
         super().__init__(
             "_cross_entropy(Tensor x, Tensor target, Tensor? weight, int dim, int ignore_index, "
-            "float smoothing, str reduction, ScalarType dtype, float scale) -> Tensor"
+            "float smoothing, str reduction, ScalarType dtype, float scale) -> Tensor",
+            torch.Tag.flexible_layout,  # or Inductor would copy logits that it has padded
         )
 
     def check(self, *args: Any) -> tuple[Any, ...]:

@@ -52,7 +52,8 @@ def _pointwise_backward(
     rows = [1 if d == dim else size for d, size in enumerate(x.shape)]
     classes = [size if d == dim else 1 for d, size in enumerate(x.shape)]
     (row_max, prob_scale), target = stats.reshape(2, *rows), target.reshape(rows)
-    target_weight = 1 if weight is None else weight[target.where(target != ignore_index, 0)]
+    known = target.where(target != ignore_index, 0)
+    target_weight = 1 if weight is None else weight.reshape(x.size(dim))[known]
     grad = grad.reshape(rows) * scale / (1 if divisor is None else divisor)
     of_terms = coefficients.fn(grad, target_weight, prob_scale, smoothing, 1)
     class_weight = smoothing * (

@@ -6,7 +6,7 @@ import math
 import triton
 import triton.language as tl
 
-from ..math import bits, bits_of, divide, integer_power, scaled_power, sqrt
+from ..math import bits, bits_of, divide, integer_power, scaled_power, sqrt, times_root
 from ..reducer import Reducer
 
 _INF = tl.constexpr(math.inf)
@@ -101,20 +101,6 @@ def _integer_root(row_sum, params, OP: tl.constexpr):
 
 
 @triton.jit
-def _times_root(factor, row_sum, params, OP: tl.constexpr):
-    one = tl.full((), 1, row_sum.dtype)
-    result = scaled_power(factor, row_sum, one, 1 / params.p, OP.precise)
-    if OP.precise and row_sum.dtype == tl.float32:
-        # The gradient magnifies the error of the norm by p. Under a large p the root is near 1,
-        # and a series for the difference lets the norm be rounded only once.
-        t = divide(tl.log(row_sum), params.p.to(tl.float32))
-        series = ((t / 5040 + 1 / 720) * t + 1 / 120) * t + 1 / 24
-        growth = (((series * t + 1 / 6) * t + 0.5) * t + 1) * t
-        result = tl.where(tl.abs(t) < 0.25, tl.fma(factor, growth, factor), result)
-    return result
-
-
-@triton.jit
 def scaled_norm(row_max, row_sum, scale, params, OP: tl.constexpr):
     """The norm times `scale`, which may fit where the norm does not."""
     if OP.constants == 0:
@@ -124,7 +110,8 @@ def scaled_norm(row_max, row_sum, scale, params, OP: tl.constexpr):
     else:
         extreme = tl.where(row_sum == row_sum, tl.abs(row_max) * scale, row_sum)
         if OP.constants > INF:
-            scaled = _times_root(extreme, row_sum, params, OP)
+            # The gradient magnifies the error of the norm by p.
+            scaled = times_root(extreme, row_sum, params.p, OP.precise)
             extreme = tl.where((extreme > 0) & (extreme < _INF), scaled, extreme)
         return extreme
 

@@ -79,9 +79,7 @@ def estimate(
         sort_us = device.host_us["segment" if out.is_cuda and terms <= _SHORT_LIST else "sort"]
         host_us = (not counts) * device.host_us["segment"] + sort_us / sharers
         host_us -= launches * device.launch_us
-        saves_memory = drops_messages
-        if is_widened and not has_base and written >= _LARGE_SUMS:
-            saves_memory, host_us = True, 0  # one of the two is required, and memory decides
+        saves_memory = drops_messages or (is_widened and not has_base and written >= _LARGE_SUMS)
         reason = model.as_fast(device, reasons.ATOMICS_AS_FAST)
         if device.kernels is None:
             stock_us = min(stock_us, our_us + drops_messages * model.storing_us(device, read))

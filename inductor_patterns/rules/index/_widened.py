@@ -1,4 +1,7 @@
-"""Keeps a 16-bit sum by index in float32, in torch's own ops, which Inductor then fuses."""
+"""Keeps a 16-bit sum by index in float32, in torch's own ops, which Inductor then fuses.
+
+Where nothing is to be added it adds -0, which unlike +0 changes no number.
+"""
 
 import torch
 from torch import Tensor
@@ -14,8 +17,9 @@ _FEW = 1 << 18
 
 
 def _into_whole(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor:
-    indices = [*[None] * dim, index]
-    return aten.index_put(base.float(), indices, terms, True).to(base.dtype)
+    # Sums that began as `base` would be made as soon as that is, beside those of other layers.
+    zeros = torch.full(base.shape, -0.0, dtype=terms.dtype, device=base.device)
+    return (base + aten.index_put(zeros, [*[None] * dim, index], terms, True)).to(base.dtype)
 
 
 def _into_named_rows(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor:
@@ -45,7 +49,6 @@ def build(scatter: Scatter, call: Call) -> Node:
         terms = terms if scatter.scale == 1 else terms * scatter.scale
         if mask is not None and scatter.mask:
             kept = mask.flatten() if scatter.mask.keeps else ~mask.flatten()
-            # Adding -0 changes nothing.
             terms = terms.where(kept.view(-1, *[1] * (base.dim() - dim - 1)), -0.0)
             index = index.where(kept, 0)
         return add(base, dim, index, terms)
