@@ -48,9 +48,9 @@ FOURTH_MATMUL = Reason(
     "a gradient for each row costs a fourth matmul",
     "call fastops.linear_cross_entropy to trade that time for memory",
 )
-MANY_HEADS = Reason(
-    "each use of the layer would hold a gradient that is larger than its logits",
-    "join the batches, and call the layer once",
+FEW_ROWS = Reason(
+    "it would hold a gradient of the weights that is larger than the logits",
+    "give the layer more rows at once",
 )
 STORES_LARGE = Reason("it would store a large tensor that Inductor keeps in registers")
 RAISES_PEAK = Reason("the step would need more memory", "call the fastops op if time matters more")

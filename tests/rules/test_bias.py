@@ -106,7 +106,7 @@ def test_short_columns_are_left_to_inductor_until_they_miss_the_cache(columns, f
 @needs_gpu
 @pytest.mark.parametrize(
     ("rows", "outputs", "kernels"),
-    [(3584, 768, []), (2**20, 40, []), (4096, 50257, ["_sum"])],
+    [(3584, 768, []), (2**20, 40, []), (2**23, 40, ["_sum"])],
 )
 def test_a_linear_layer_under_default_settings_on_the_gpu(rows, outputs, kernels):
     assert linear_kernels(rows, outputs, torch.bfloat16, "cuda") == kernels

@@ -54,6 +54,17 @@ def test_an_input_or_a_tensor_with_another_reader_is_not(device):
     assert footprint(compiled, *inputs).kernels == ["fastops::_softmax"]
 
 
+def test_nor_is_a_cat_whose_parts_are_read_later(device):
+    def function(x, w):
+        parts = x @ w.T, x @ w.cos().T
+        return parts[0] * (torch.cat(parts, 1).softmax(1) @ w.repeat(2, 1))[:, :1]
+
+    fastops.enable(force=True)
+    inputs, compiled = factors(device), torch.compile(function)
+    torch.testing.assert_close(compiled(*inputs), function(*inputs), rtol=1e-3, atol=1e-3)
+    assert footprint(compiled, *inputs).kernels == ["fastops::_softmax"]
+
+
 def test_saved_logits_are_overwritten_by_their_gradient(firing):
     def loss(x, w, target):
         return F.cross_entropy(x @ w.T, target, reduction="none")
@@ -112,3 +123,10 @@ def test_a_head_whose_loss_is_detached_makes_no_gradient(device):
     fastops.enable(force=True)
     kernels = no_worse(function, *factors(device, True), torch.arange(512, device=device))
     assert "_linear_cross_entropy_stats" in kernels
+
+
+@pytest.mark.parametrize(("rows", "fires"), [(128, False), (1024, True)])
+def test_a_head_holds_no_more_than_its_logits_until_the_backward(rows, fires):
+    inputs = [torch.randn(n, 256, requires_grad=True) for n in (rows, 16000)]
+    report = fastops.explain(lambda x, w: F.cross_entropy(x @ w.T, torch.arange(rows)), *inputs)
+    assert (report[0].fired, report[0].reason == reasons.FEW_ROWS.why) == (fires, not fires)

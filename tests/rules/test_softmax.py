@@ -252,7 +252,7 @@ def test_the_gpu_keeps_what_inductor_does_well(function, shape):
 def test_channels_last_is_read_where_it_lies():
     x = logits("cuda", torch.bfloat16, (8, 21, 256, 256), requires_grad=False)
     x = x.contiguous(memory_format=torch.channels_last)
-    compiled = check(lambda x: x.log_softmax(1), x, force=False)
+    compiled = check(lambda x: x.log_softmax(1), x)
     assert compiled.text == "fastops._log_softmax(bfloat16, 1, bfloat16, 1.0)"
 
 

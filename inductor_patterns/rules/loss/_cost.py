@@ -2,11 +2,13 @@
 
 import math
 
+import torch
+
 from ...core import reasons
 from ...core.cost import Cost, Estimate
 from ...core.nodes import hint, hinted_shape
 from ...core.reasons import Reason
-from ...core.user_graph import example, name, readers
+from ...core.user_graph import example, readers
 from ...cost import dense, fusion, model
 from ...cost.hardware import hardware
 from ._logits import Linear, Logits, Loss, read_linear
@@ -69,19 +71,21 @@ def of_head(loss: Loss, logits: Logits, linear: Linear) -> Estimate | Reason:
         return reasons.FEW_LOGITS
     if trains and loss.reduction == "none":
         return reasons.FOURTH_MATMUL
-    heads = sum(name(user) == name(logits.node) for user in readers(linear.matrix))
-    if trains and heads > 1 and math.prod(sizes) // classes < width:
-        return reasons.MANY_HEADS
     device = hardware(x.device)
     # Each further chunk reads the weights again. If they train, it adds to their gradient instead,
     # behind which the reading hides, and the backward scales that.
-    passes = 2 * _CHUNKS if example(linear.matrix).requires_grad and trains else _CHUNKS - 1
+    trains_weights = trains and example(linear.matrix).requires_grad
+    passes = 2 * _CHUNKS if trains_weights else _CHUNKS - 1
     weights_us = passes * classes * width * x.itemsize / device.bytes_per_us
     calls_us = _ATEN_CALLS * device.host_us["aten"] + device.host_us["dense"]
+    # Each call holds this until its backward, where stock's holds the logits.
+    held = trains_weights * classes * width * (4 if x.dtype == torch.float16 else x.itemsize)
 
     def cost(growth: int) -> Cost:
         stock_us, our_us, size = _times(loss, logits, growth)
         elements = dense.grown_shape(x, growth)[1]
+        if size < held:
+            return Cost(0, weights_us, 2 * calls_us, reasons.FEW_ROWS, elements=elements)
         if size <= _FEW_LOGITS[x.device.type]:
             return Cost(0, 0, 2 * calls_us, reasons.FEW_LOGITS, elements=elements)
         stock_us += model.mapping_us(device, size)
