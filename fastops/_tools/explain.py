@@ -18,7 +18,7 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _modules(names: Sequence[str]) -> str:
-    return ", ".join(names) if len(names) <= 2 else f"{names[0]} to {names[-1]}"
+    return ", ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} others"
 
 
 def _why(decision: Decision) -> str:

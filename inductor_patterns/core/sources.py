@@ -55,6 +55,7 @@ def _module(node: Node, running: list[torch.nn.Module]) -> str | None:
     outer = next((names[id(module)] for module in running[::-1] if id(module) in names), "")
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     path = next(iter([entry[0] for entry in stack.values()][-1:]), "")
+    path = path.removeprefix("L['args'][0]")  # the `self` of a decorated forward
     inner = ["".join(groups) for groups in _STEP.findall(path)]
     return ".".join(s for s in (*outer.split("."), *inner) if s and s not in _PLUMBING) or None
 

@@ -21,6 +21,8 @@ from ..core.compat import parallel_num_threads
 TABLES = Path(__file__).with_name("tables")
 # A device without a table borrows the costs of the host from these, and none of their gains.
 _STAND_INS = {"cpu": "x86_64", "cuda": "sm_90"}
+# The table's calls are on tensors too small to share. A real one starts and joins every thread.
+_US_PER_THREAD = 2
 
 Row = Sequence[float]  # the coordinates of a shape, then stock's time and ours
 
@@ -84,11 +86,12 @@ def hardware(device: torch.device) -> Hardware:
     own = _read(table_name(device))
     table: Any = own or _read(_STAND_INS[device.type])
     bandwidth, processors = units(device)
+    threads_us = _US_PER_THREAD * processors * (device.type == "cpu")
     return Hardware(
         device.type == "cuda",
         table["bandwidth"] * bandwidth,
         table["flops"] * processors,
         table["mapping_us_per_byte"],
-        table["host_us"],
+        {kind: us + threads_us * (kind != "inductor") for kind, us in table["host_us"].items()},
         own and own["kernels"],
     )

@@ -28,7 +28,8 @@ _SLOW_HOST = 2  # times the table's
 # Guards, allocations and autograd take about as long again as a step's launches, and starting a
 # backward as long as this many.
 _AROUND_A_LAUNCH, _AUTOGRAD_LAUNCHES = 2, 8
-_GPU_NOISE, _CPU_NOISE = 0.05, 0.1  # of a table's times
+# How far stock may be quicker than in a table. One for the CPU stands for many unlike processors.
+_GPU_NOISE, _CPU_NOISE = 0.05, 0.2
 _GROWTHS = [2**doublings for doublings in range(2, 17)]
 # From this size on, malloc maps fresh pages for every tensor.
 _ALWAYS_MAPPED = 32 << 20

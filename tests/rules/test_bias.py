@@ -97,10 +97,12 @@ def test_columns_that_fit_in_the_threads_caches_are_left_to_inductor(threads, ke
     assert kernels_run(compiled, torch.randn(2048, 768)) == kernels
 
 
-@pytest.mark.parametrize(("columns", "fires"), [(4096, True), (4099, False), (8195, True)])
-def test_short_columns_are_left_to_inductor_until_they_miss_the_cache(columns, fires):
+@pytest.mark.parametrize(
+    ("shape", "fires"), [((512, 4096), True), ((512, 4099), False), ((2048, 4099), True)]
+)
+def test_short_columns_are_left_to_inductor_until_they_miss_the_cache(shape, fires):
     compiled = torch.compile(lambda grad: grad.sum(0), dynamic=False)
-    assert bool(kernels_run(compiled, torch.randn(512, columns))) == fires
+    assert bool(kernels_run(compiled, torch.randn(shape))) == fires
 
 
 @needs_gpu

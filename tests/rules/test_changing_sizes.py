@@ -43,7 +43,8 @@ def test_a_step_that_can_afford_the_call_fires_at_once():
 def test_a_range_that_the_user_gave_is_not_narrowed(most, fires):
     sizes = batches(4, min(most, 9000))
     torch._dynamo.mark_dynamic(sizes[0], 0, min=2, max=most)
-    assert fires_at(log_probs, sizes) == ([fires, fires], 1)
+    with fresh_cache():  # torch would apply the range of a cached graph
+        assert fires_at(log_probs, sizes) == ([fires, fires], 1)
 
 
 def test_no_recompile_is_planned_where_it_would_raise():

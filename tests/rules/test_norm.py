@@ -155,7 +155,7 @@ def test_dynamic_shapes_compile_once(device):
 
 def test_default_settings_on_the_cpu():
     def function(x, y, z):
-        return x.norm(3, 0), y.norm(math.inf, 0).sum(), z.sin().norm(dim=-1)
+        return x.norm(3, 0), y.norm(math.inf, -1).sum(), z.sin().norm(dim=-1)
 
     inputs = [torch.randn(2, 500, 1000, requires_grad=True) for _ in range(3)]
     # The forward of the first and the backward of the second are where Inductor is slow.

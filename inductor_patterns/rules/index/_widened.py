@@ -27,7 +27,7 @@ def _into_named_rows(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Te
     row = torch.where(index < 0, index + base.size(dim), index)
     at_rows = [*[None] * dim, index]
     if likely_size(index.numel()) * likely_size(terms.numel()) <= _FEW:
-        is_same = (row[:, None] == row).view(*row.shape * 2, *[1] * (base.dim() - dim - 1))
+        is_same = (row.unsqueeze(1) == row).view(*row.shape * 2, *[1] * (base.dim() - dim - 1))
         sums = terms.unsqueeze(dim).where(is_same, 0).sum(dim + 1)
     else:
         at_slots = [*[None] * dim, torch.searchsorted(row.sort().values, row)]
