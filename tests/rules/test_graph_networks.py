@@ -1,4 +1,4 @@
-"""Unmodified PyTorch Geometric, under default settings."""
+"""Unmodified PyTorch Geometric."""
 
 import copy
 import logging
@@ -6,8 +6,10 @@ import logging
 import pytest
 import torch
 
+import fastops
 from fastops._tools.profiling import kernels_run
 
+from ..conftest import needs_gpu
 from .graphs import check
 
 models = pytest.importorskip("torch_geometric.nn.models")
@@ -26,10 +28,10 @@ def graph(nodes, edges, device):
 @pytest.mark.parametrize(
     ("name", "options"), [("GraphSAGE", {}), ("GCN", {}), ("GAT", {"heads": 2})], ids=str
 )
-def test_layers_fuse_while_the_edge_count_changes(caplog, device, name, options, whole):
+def test_layers_fuse_while_the_edge_count_changes(caplog, firing, name, options, whole):
     if whole and name == "GraphSAGE":
         pytest.skip("has no graph break")
-    nodes, edges = (150000, 2000000) if device == "cuda" else (2000, 20000)
+    device, nodes, edges = firing, 2000, 20000
     # With its sizes left to the data, a second GAT layer does not compile in stock either.
     layers = 1 if whole and name == "GAT" else 2
     model = getattr(models, name)(64, 64, layers, **options).to(device)
@@ -45,6 +47,14 @@ def test_layers_fuse_while_the_edge_count_changes(caplog, device, name, options,
     assert sum("gather_scatter fired" in line for line in caplog.messages) >= 2
     assert not any("gather_scatter declined" in line for line in caplog.messages)
     assert "fastops::_segment_reduce" in kernels_run(step, compiled, x, edge_index)
+
+
+@needs_gpu
+def test_a_large_graph_fuses_by_default_on_the_gpu():
+    model = models.GraphSAGE(128, 128, 2).cuda()
+    x, edges = torch.randn(150000, 128).cuda(), torch.randint(150000, (2, 2000000)).cuda()
+    report = fastops.explain(model, x, edges)
+    assert [match.fired for match in report if match.rule == "gather_scatter"] == [True] * 3
 
 
 def test_layers_share_their_sorts(device):

@@ -49,6 +49,7 @@ def estimate(
     is_serial = out.is_cpu and parallel_num_threads() == 1
     kind = "scatter_add" if is_called else "gather_scatter" if gather else "index_add"
     name, width = entry(kind, outer, inner, is_serial)
+    stock_sorts = torch.are_deterministic_algorithms_enabled()
     # Only a message that no other op needs goes away.
     drops_messages = bool(gather) and is_called and len([*fusion.readers(scatter.values)]) == 1
 
@@ -59,7 +60,7 @@ def estimate(
         read, written = (n * outer * inner * itemsize for n in (terms, rows))
         stock_us, our_us = model.kernel_us(device, read, name, width, written)
         copy_us = written / device.bytes_per_us
-        if torch.are_deterministic_algorithms_enabled():  # stock then sorts too, and is slower
+        if stock_sorts:  # and is slower after that too
             stock_us, our_us = our_us + 2 * _sort_us(out, terms, rows), our_us / 2
         if not has_base:
             stock_us += copy_us + model.mapping_us(device, written)
@@ -78,7 +79,7 @@ def estimate(
         launches = 1 + (not has_base) + (result is not root or is_widened) - is_unfused
         sort_us = device.host_us["segment" if out.is_cuda and terms <= _SHORT_LIST else "sort"]
         host_us = (not counts) * device.host_us["segment"] + sort_us / sharers
-        host_us -= launches * device.launch_us
+        host_us -= launches * device.launch_us + stock_sorts * device.host_us["sort"]
         saves_memory = drops_messages or (is_widened and not has_base and written >= _LARGE_SUMS)
         reason = model.as_fast(device, reasons.ATOMICS_AS_FAST)
         if device.kernels is None:
