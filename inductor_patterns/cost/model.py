@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 
 from ..core import compat, reasons, user_graph
 from ..core.cost import Cost, Estimate
-from ..core.nodes import hint, is_backward, likely_bytes, likely_size
+from ..core.nodes import HALF_DTYPES, hint, is_backward, likely_bytes, likely_size
 from ..core.reasons import Reason
 from ..core.user_graph import example
 from .fusion import is_opaque, is_scatter
@@ -30,6 +30,9 @@ _SLOW_HOST = 2  # times the table's
 _AROUND_A_LAUNCH, _AUTOGRAD_LAUNCHES = 2, 8
 # How far stock may be quicker than in a table. One for the CPU stands for many unlike processors.
 _GPU_NOISE, _CPU_NOISE = 0.05, 0.2
+# A GPU's 16-bit atomics take 10 to 16 copy times on results beyond L2. No table has them, since
+# no rule leaves them, but they tell how long stock's step keeps the GPU busy.
+_HALF_ATOMICS = 10
 _GROWTHS = [2**doublings for doublings in range(2, 17)]
 # From this size on, malloc maps fresh pages for every tensor.
 _ALWAYS_MAPPED = 32 << 20
@@ -94,19 +97,22 @@ class Step:
     def _around(self) -> tuple[float, float]:
         """A low estimate of the device's and the host's time, from the calls that do not fuse."""
         device, device_us, launches, trains = self._device, 0.0, 0, False
+        bandwidth = device.bytes_per_us
         for node in self._graph.nodes:
             is_traced, out = isinstance(node.target, compat.OpOverload), likely_bytes(example(node))
             if (flops := _flops(node)) or (is_traced and is_opaque(node)):
                 size = out + sum(likely_bytes(example(n)) for n in node.all_input_nodes)
-                us = max(flops / device.flops_per_us, size / device.bytes_per_us)
+                us = max(flops / device.flops_per_us, size / bandwidth)
                 # Before autograd, a matmul stands for those of its gradients too.
                 repeats = 3 if not is_traced and example(node).requires_grad else 1
                 trains |= repeats > 1 or is_backward(node)
                 # About one fused kernel follows each.
-                device_us += repeats * (us + 2 * out / device.bytes_per_us)
+                device_us += repeats * (us + 2 * out / bandwidth)
                 launches += repeats * 2
             elif is_scatter(node):  # its terms are read at the least
-                device_us += likely_bytes(example(node.all_input_nodes[-1])) / device.bytes_per_us
+                terms = example(node.all_input_nodes[-1])
+                is_slow = device.is_gpu and getattr(terms, "dtype", None) in HALF_DTYPES
+                device_us += (_HALF_ATOMICS if is_slow else 1) * likely_bytes(terms) / bandwidth
         launches += _AUTOGRAD_LAUNCHES if trains else 1
         return device_us, launches * _AROUND_A_LAUNCH * device.host_us["inductor"]
 

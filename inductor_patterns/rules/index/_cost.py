@@ -28,9 +28,12 @@ def entry(kind: str, outer: int, inner: int, is_serial: bool) -> tuple[str, int]
 
 
 def estimate(
-    root: Node, result: Node, scatter: Scatter, gather: Gather | None, sharers: int
+    root: Node, result: Node, scatter: Scatter, gather: Gather | None, sharers: int, sorts: bool
 ) -> Estimate | Reason:
-    """`result` is `root`, or its 16-bit copy. `sharers` sums, with this one, share the sort."""
+    """`result` is `root`, or its 16-bit copy. `sharers` sums, with this one, share the sort.
+
+    The first of them to be rewritten `sorts`. The host pays for that even if no other follows.
+    """
     out, index, dim = value(root), value(scatter.index), scatter.dim
     sizes = hinted_shape(out)
     if sizes is None or (hint(index.numel()) is None and not gather and sharers == 1):
@@ -78,7 +81,7 @@ def estimate(
         )
         launches = 1 + (not has_base) + (result is not root or is_widened) - is_unfused
         sort_us = device.host_us["segment" if out.is_cuda and terms <= _SHORT_LIST else "sort"]
-        host_us = (not counts) * device.host_us["segment"] + sort_us / sharers
+        host_us = (not counts) * device.host_us["segment"] + sorts * sort_us
         host_us -= launches * device.launch_us + stock_sorts * device.host_us["sort"]
         saves_memory = drops_messages or (is_widened and not has_base and written >= _LARGE_SUMS)
         reason = model.as_fast(device, reasons.ATOMICS_AS_FAST)

@@ -154,7 +154,8 @@ def propose(root: Node, scatter: Scatter, gather: Gather | None) -> Proposal | N
     if 0 in map(nodes.hint, (*value(root).shape, *value(scatter.values).shape)):
         return None
     result = nodes.after_narrowing(root) if _scatter.is_zeros(scatter.base) else root
-    cost = _cost.estimate(root, result, scatter, gather, _sharers(scatter))
+    sorts = not _existing_csrs(scatter)
+    cost = _cost.estimate(root, result, scatter, gather, _sharers(scatter), sorts)
     if not isinstance(cost, Reason) and _reads_what_stock_does_not_save(root, gather):
         cost = reasons.SAVES_A_COPY
     apply = functools.partial(
