@@ -1,7 +1,7 @@
 // A large result is usually fresh from the operating system, and faulting it in 4 KiB at a time
 // takes several times as long as filling it. But a virtual machine may hand free huge pages back to
-// its host, and they then take longer than small ones. So every fault is timed, and the time that
-// it saves or loses goes into a budget. While that is spent, results get small pages.
+// its host, and they then take longer than small ones. So every fault is timed. A result whose
+// huge pages are losing gets small ones for its rest, and while such losses add up, so do all.
 #include "tensor/huge_pages.h"
 
 #include <sys/mman.h>
@@ -55,12 +55,9 @@ class Budget {
     return left_ <= Seconds{};
   }
 
-  void add(Seconds saved, size_t bytes) {
+  void add(Seconds saved) {
     const std::lock_guard lock(mutex_);
-    // Memory that the process has never had is slow in pages of any size.
-    const bool is_new = bytes > 2 * largest_;
-    largest_ = std::max(largest_, bytes);
-    left_ = std::min(left_ + (is_new ? Seconds{} : saved), kMost);
+    left_ = std::min(left_ + saved, kMost);
   }
 
  private:
@@ -68,7 +65,6 @@ class Budget {
   std::mutex mutex_;
   Seconds left_ = kMost;
   Clock::time_point last_ = Clock::now();
-  size_t largest_ = 0;
 };
 
 }  // namespace
@@ -86,12 +82,20 @@ void prefer_huge_pages(void* data, size_t bytes) {
 
   std::atomic<double> saved = 0;
   parallel_for(0, pages, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t page = begin; page < end; ++page) {
+    // One slow page should not decide, so they may lose this much of what small ones would take.
+    const Seconds most_lost = small_pages * (end - begin) / 32;
+    Seconds own{};
+    int64_t page = begin;
+    for (; page < end && own >= -most_lost; ++page) {
       const Seconds taken = time_to_touch(first + page * kHugePage, 1, 1);
-      saved += taken < kLeastFault ? 0 : (small_pages - taken).count();
+      own += taken < kLeastFault ? Seconds{} : small_pages - taken;
     }
+    if (page < end) {
+      madvise(first + page * kHugePage, (end - page) * kHugePage, MADV_NOHUGEPAGE);
+    }
+    saved += own.count();
   });
-  budget.add(Seconds(saved) / std::min<int64_t>(pages, get_num_threads()), bytes);
+  budget.add(Seconds(saved) / std::min<int64_t>(pages, get_num_threads()));
 }
 
 }  // namespace fastops

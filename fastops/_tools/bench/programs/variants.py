@@ -43,9 +43,8 @@ class Variants:
         self._dynamic = len(self._work.batches) > 1 or None
         self._compiled: dict[str, Callable[..., Any]] = {}
         self._compile_us: dict[str, float] = {}
-        if is_cold:  # or the first variant would pay for starting the compiler
-            torch.compile(lambda x: x.sin())(torch.ones(1, device=device, requires_grad=True))
-        for name in (STOCK, OURS):
+        # A process's first compile also imports, and fills sympy's caches, so it is thrown away.
+        for name in (STOCK, STOCK, OURS) if is_cold else (STOCK, OURS):
             with self._compiling(is_cold):
                 backend, start = own_backend(name == OURS), time.perf_counter()
                 self._compiled[name] = torch.compile(
