@@ -14,6 +14,7 @@ from . import Settings
 from .core import compat, report, saved
 from .core.nodes import is_kernel, source
 from .core.rule import Stage
+from .core.user_graph import varies
 from .cost import memory
 from .manager import Outcome, apply_rules
 
@@ -23,6 +24,8 @@ _BLAMING_ATTEMPTS = 3
 # A graph that is little but a scatter has no memory to spare for sorted indices. It gets them all
 # the same if that makes it this many times as fast.
 _WORTH_A_SORT = 1.5
+# Where sizes vary, a later batch may be so large that only the tensors that grow with it matter.
+_LARGE_GROWTH = 1024
 
 
 class _Attempt(NamedTuple):
@@ -79,12 +82,15 @@ def _attempt(
     return _Attempt(graphs, decisions, outcome, vetoed)
 
 
-def _within_memory(stock: saved.Stock, settings: Settings, attempt: _Attempt) -> _Attempt:
-    theirs = memory.usage(stock.graphs, stock.outputs)
+def _within_memory(
+    stock: saved.Stock, settings: Settings, attempt: _Attempt, growth: int
+) -> _Attempt:
+    theirs = memory.usage(stock.graphs, stock.outputs, growth)
     tried: list[tuple[_Attempt, memory.Usage]] = []
     while True:
-        tried.append((attempt, ours := memory.usage(attempt.graphs, stock.outputs)))
-        is_much_faster = attempt.outcome.speed_up >= _WORTH_A_SORT
+        tried.append((attempt, ours := memory.usage(attempt.graphs, stock.outputs, growth)))
+        # The speed-up is known only for the present sizes.
+        is_much_faster = attempt.outcome.speed_up >= _WORTH_A_SORT or growth > 1
         if _excess(ours, theirs)[0] <= ours.sorted_bytes * is_much_faster:
             return attempt
         if not attempt.outcome.operands:  # so the rewrites that are required are to blame
@@ -96,6 +102,12 @@ def _within_memory(stock: saved.Stock, settings: Settings, attempt: _Attempt) ->
         attempt = _attempt(stock, stock.copy(), settings, vetoed)
 
 
+def _growths(joint: GraphModule) -> list[int]:
+    """The present sizes come last, and so have the last word."""
+    is_dynamic = any(map(varies, joint.graph.find_nodes(op="placeholder")))
+    return [_LARGE_GROWTH] * is_dynamic + [1]
+
+
 def rewrite(stock: saved.Stock, settings: Settings) -> Sequence[GraphModule]:
     """Returns the graph, or if `stock` can partition it, its forward and its backward."""
     # Ranks that agree on what to save must each partition once, however many attempts they need.
@@ -103,8 +115,9 @@ def rewrite(stock: saved.Stock, settings: Settings) -> Sequence[GraphModule]:
     with compat.partitioning_alone():
         attempt = _attempt(stock, stock.copy() if agrees else stock.joint, settings, set())
         try:
-            if attempt.outcome.operands:
-                attempt = _within_memory(stock, settings, attempt)
+            for growth in _growths(stock.joint):
+                if attempt.outcome.operands:
+                    attempt = _within_memory(stock, settings, attempt, growth)
         except Exception as error:
             report.warn_once("a graph's memory could not be weighed, so it gets no kernels", error)
             attempt = _attempt(stock, stock.copy(), settings, None)

@@ -75,8 +75,12 @@ class _Pass:
             reason = self._reason_to_decline(proposal)
         if reason is None or proposal.required:
             saved.before_rewrite()
-        if action := proposal.apply if reason is None else proposal.required or proposal.otherwise:
-            action()
+        if reason is None:
+            proposal.apply()
+        elif proposal.required:
+            proposal.required(self._settings.may_guard)
+        elif proposal.otherwise:
+            proposal.otherwise()
         if proposal.required or reason or proposal.is_reported:
             self._tell(name, rewrite, root, proposal.operand, None if proposal.required else reason)
 

@@ -43,7 +43,8 @@ class Proposal:
     cost: Estimate | Reason | None = None  # or why it cannot pay; None if there is nothing to weigh
     reads: Node | None = None  # the kernel's first operand, by which memory may veto it
     # Where stock's result is wrong, the rewrite without kernels that is made if this one is not.
-    required: Callable[[], object] | None = None
+    # It is told whether it may guard on sizes.
+    required: Callable[[bool], object] | None = None
     otherwise: Callable[[], object] | None = None  # what declining takes
     is_reported: bool = True  # if not, another match tells that the rule fired
 

@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..core import compat, in_place, nodes
 from ..core.nodes import aten, fastops, likely_bytes, source
 from ..core.saved import KEEPS_SAVED
+from ..core.user_graph import varies
 from . import fusion
 
 
@@ -41,17 +42,21 @@ def _is_called(node: Node) -> bool:
     return fusion.is_opaque(node) or fusion.calls(node, [aten.convolution])
 
 
-def _size(node: Node) -> int:
+def _bytes(tensor: torch.Tensor, growth: int) -> int:
+    return likely_bytes(tensor) * (growth if any(map(varies, tensor.shape)) else 1)
+
+
+def _size(node: Node, growth: int) -> int:
     if node.target is fastops._index_to_csr.default:  # its scratch, which is freed at once
-        return 2 * likely_bytes(node.meta["val"][1])
+        return 2 * _bytes(node.meta["val"][1], growth)
     if node.target is fastops._cross_entropy.default:  # four numbers for each int64 target
-        return 2 * likely_bytes(node.all_input_nodes[1].meta["val"])
+        return 2 * _bytes(node.all_input_nodes[1].meta["val"], growth)
     if fusion.is_scatter(node) and (base := owner(source(node))).op == "placeholder":
         is_edit = (u.target is aten.copy_.default and u.args[0] is base for u in node.users)
         if any(is_edit):  # Inductor then scatters into the input itself
             return 0
     tensor = node.meta.get("val")
-    return likely_bytes(tensor) if isinstance(tensor, torch.Tensor) else 0
+    return _bytes(tensor, growth) if isinstance(tensor, torch.Tensor) else 0
 
 
 def _loads(graph: Graph) -> dict[Node, dict[Node, bool]]:
@@ -92,12 +97,16 @@ def _operands(node: Node) -> set[Node]:
 
 
 def _play(
-    graph: Graph, given: Mapping[Node, str], alive: dict[str, int], donated: Collection[Node] = ()
+    graph: Graph,
+    growth: int,
+    given: Mapping[Node, str],
+    alive: dict[str, int],
+    donated: Collection[Node] = (),
 ) -> tuple[Peak, dict[str, int]]:
     """Updates `alive`, from which it frees those buffers that are `given` as inputs."""
     loads = _loads(graph)
     names = {node: given.get(node, node.name) for node in loads}
-    sizes = {names[node]: _size(node) for node in loads if node.op == "call_function"}
+    sizes = {names[node]: _size(node, growth) for node in loads if node.op == "call_function"}
     freed = {*given.values(), *sizes}
     readers = Counter(name for read in loads.values() for name in {names[b] for b in read})
     total = sum(alive.values())
@@ -124,20 +133,23 @@ def _play(
     return peak, sizes
 
 
-def _sorted_bytes(graphs: Sequence[GraphModule]) -> int:
+def _sorted_bytes(graphs: Sequence[GraphModule], growth: int) -> int:
     target = fastops._index_to_csr.default
     sorts = [n for g in graphs for n in g.graph.find_nodes(op="call_function", target=target)]
-    results = sum(likely_bytes(tensor) for node in sorts for tensor in node.meta["val"])
-    return results + max(map(_size, sorts), default=0)
+    results = sum(_bytes(tensor, growth) for node in sorts for tensor in node.meta["val"])
+    return results + max((_size(node, growth) for node in sorts), default=0)
 
 
-def usage(graphs: Sequence[GraphModule], outputs: int) -> Usage:
-    """Of a lone graph, or of a forward with that many outputs of its own, and its backward."""
+def usage(graphs: Sequence[GraphModule], outputs: int, growth: int) -> Usage:
+    """Of a lone graph, or of a forward with that many outputs of its own, and its backward.
+
+    The tensors whose sizes vary count as `growth` times as large as they are now.
+    """
     forward, alive = graphs[0], {}  # type: ignore[var-annotated]
-    peak, sizes = _play(forward.graph, {}, alive)
-    held = Peak(sum(alive.values()), frozenset(alive))
+    peak, sizes = _play(forward.graph, growth, {}, alive)
+    held, sorted_bytes = Peak(sum(alive.values()), frozenset(alive)), _sorted_bytes(graphs, growth)
     if len(graphs) == 1:
-        return Usage(peak, Peak(0, frozenset()), sizes, _sorted_bytes(graphs))
+        return Usage(peak, Peak(0, frozenset()), sizes, sorted_bytes)
 
     results = nodes.results(forward.graph)
     returned = {owner(node) for node in results[:outputs] if isinstance(node, Node)}
@@ -149,7 +161,5 @@ def usage(graphs: Sequence[GraphModule], outputs: int) -> Usage:
     }
     given = {node: name for node, name in given.items() if name in alive}
     donates = compat.autograd_config.donated_buffer and not forward.meta.get(KEEPS_SAVED)
-    later, more = _play(graphs[1].graph, given, alive, given if donates else ())
-    return Usage(
-        max(peak, later, key=lambda found: found.bytes), held, sizes | more, _sorted_bytes(graphs)
-    )
+    later, more = _play(graphs[1].graph, growth, given, alive, given if donates else ())
+    return Usage(max(peak, later, key=lambda found: found.bytes), held, sizes | more, sorted_bytes)

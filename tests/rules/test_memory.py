@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
 import fastops
-from fastops._tools.profiling import compile_variant, footprint
+from fastops._tools.profiling import compile_variant, footprint, own_backend
 from inductor_patterns.core import reasons
 
 from ..conftest import needs_gpu
@@ -114,6 +114,23 @@ def test_the_same_tensor_may_be_stored_where_the_peak_is_elsewhere():
         return (x - y + (wide @ w).sum()).norm(dim=0)
 
     assert no_worse(function, *torch.randn(2, 2**19, 4), torch.randn(2048, 2)) == ["_p_norm"]
+
+
+def test_but_not_if_a_larger_batch_would_move_the_peak_there():
+    def function(x, y, w):
+        wide = w @ w.T
+        return (x - y + (wide @ w).sum()).norm(dim=0)
+
+    peaks = []
+    for with_rules in (False, True):
+        compiled = torch.compile(function, backend=own_backend(with_rules))
+        for rows in (2**19, 2**22):
+            inputs = torch.randn(rows, 4), torch.randn(rows, 4), torch.randn(2048, 2)
+            for batch in inputs[:2]:
+                torch._dynamo.mark_dynamic(batch, 0)
+            compiled(*inputs)
+        peaks.append(footprint(compiled, *inputs).peak_bytes)
+    assert peaks[1] <= 1.02 * peaks[0]
 
 
 def test_a_head_whose_loss_is_detached_makes_no_gradient(device):

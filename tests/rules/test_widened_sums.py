@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
 import fastops
 from fastops._tools.profiling import footprint
@@ -53,13 +54,43 @@ def test_padding_gets_no_gradient(device, rows):
     assert table.grad[:4].tolist() == [[0, 0], [0, 512], [0, 0], [0, 0]]
 
 
-def test_a_few_rows_are_added_in_place(device):
-    def add(bank, index, values):
-        bank.index_put_((index,), values, accumulate=True)
+def add(bank, index, values):
+    bank.index_put_((index,), values, accumulate=True)
 
+
+def test_a_few_rows_are_added_in_place(device):
     bank, values = (torch.ones(n, 64, dtype=torch.bfloat16, device=device) for n in (10**5, 32))
     inputs, compiled = (bank, torch.arange(32, device=device) // 2, values), torch.compile(add)
     compiled(*inputs)
     assert_same(bank[:17, 0], bank.new_tensor([3] * 16 + [1]))
     assert footprint(compiled, *inputs).peak_bytes < bank.nbytes / 100
     assert [d.fired for d in fastops.explain(add, *inputs)] == [True]
+
+
+def ones_at_row_0(terms, rows, device):
+    bank, values = (torch.ones(n, 4, dtype=torch.bfloat16, device=device) for n in (rows, terms))
+    return bank - 1, torch.zeros(terms, dtype=torch.long, device=device), values
+
+
+def test_the_sum_stays_wide_once_its_sizes_have_become_dynamic(device):
+    compiled = torch.compile(add)
+    for terms in (512, 1024, 2048):
+        inputs = ones_at_row_0(terms, 8, device)
+        compiled(*inputs)
+        assert inputs[0][0].tolist() == [terms] * 4
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_pairs_of_indices_are_compared_only_if_they_stay_few(device, dynamic):
+    compiled = torch.compile(add, dynamic=dynamic)
+    _, (code,) = run_and_get_code(compiled, *ones_at_row_0(32, 1000, device))
+    assert ("aten.sort" in code) == dynamic
+
+
+def test_a_small_first_batch_does_not_cost_a_wide_row_for_each_later_term(device):
+    compiled = torch.compile(add, dynamic=True)
+    for terms in (32, 2**16):
+        inputs = ones_at_row_0(terms, 100, device)
+        compiled(*inputs)
+        assert inputs[0][0].tolist() == [terms] * 4
+    assert footprint(compiled, *inputs).peak_bytes < inputs[2].nbytes / 100

@@ -1,13 +1,14 @@
 """Recognises the many ATen spellings of adding slices by index."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from ...core import nodes
 from ...core.nodes import aten, has_shape, source, value
@@ -103,6 +104,15 @@ def row_index(index: Node, dim: int, like: Node) -> Node | None:
     return index if statically_known_true(value(index).numel() == length) else None
 
 
+def _is_not_broadcast(values: Node, sizes: Sequence[int | torch.SymInt]) -> bool:
+    """Two inputs may each have their own symbol for one size, which `index_put` does not unite.
+
+    A symbol never stands for 1, so only a call that is wrong anyway fails the guard.
+    """
+    shape = value(values).shape
+    return len(shape) == len(sizes) and all(map(guard_or_false, map(operator.eq, shape, sizes)))
+
+
 def _as_put(node: Node) -> Scatter | None:
     args: Any = node.args
     mask = None
@@ -123,7 +133,7 @@ def _as_put(node: Node) -> Scatter | None:
         if mask.keeps:
             return None
         mask, values = None, args[2]
-    is_whole = has_shape(values, [*sizes[:dim], *index_sizes, *sizes[dim + 1 :]])
+    is_whole = _is_not_broadcast(values, [*sizes[:dim], *index_sizes, *sizes[dim + 1 :]])
     return Scatter(base, dim, index, values, True, mask=mask) if is_whole else None
 
 

@@ -6,13 +6,15 @@ Where nothing is to be added it adds -0, which unlike +0 changes no number.
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...core import nodes
-from ...core.nodes import Call, aten, likely_size, value
+from ...core.nodes import aten, hint, likely_size, value
 from . import _scatter
 from ._scatter import Scatter
 
-# Up to this many additions, comparing all pairs of indices is quicker than a sort.
+# Up to this many additions, comparing all pairs of indices is quicker than a sort. It takes
+# quadratic time, so this must hold for every size that the graph can be given.
 _FEW = 1 << 18
 
 
@@ -26,7 +28,7 @@ def _into_named_rows(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Te
     """Widens only the rows that `index` names, and leaves the others in place."""
     row = torch.where(index < 0, index + base.size(dim), index)
     at_rows = [*[None] * dim, index]
-    if likely_size(index.numel()) * likely_size(terms.numel()) <= _FEW:
+    if statically_known_true(index.numel() * terms.numel() <= _FEW):
         is_same = (row.unsqueeze(1) == row).view(*row.shape * 2, *[1] * (base.dim() - dim - 1))
         sums = terms.unsqueeze(dim).where(is_same, 0).sum(dim + 1)
     else:
@@ -36,10 +38,18 @@ def _into_named_rows(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Te
     return aten.index_put(base, at_rows, (aten.index(base, at_rows) + sums).to(base.dtype))
 
 
-def build(scatter: Scatter, call: Call) -> Node:
-    dim, rows = scatter.dim, value(scatter.base).size(scatter.dim)
-    is_sparse = 2 * likely_size(value(scatter.index).numel()) < likely_size(rows)
-    add = _into_named_rows if is_sparse else _into_whole
+def _is_sparse(scatter: Scatter, may_guard: bool) -> bool:
+    terms, rows = value(scatter.index).numel(), value(scatter.base).size(scatter.dim)
+    is_sparse = 2 * likely_size(terms) < likely_size(rows)
+    if is_sparse and may_guard and None not in (hint(terms), hint(rows)):
+        # A float32 row for each term is too much once they outnumber the rows, so a guard has
+        # the graph compiled again.
+        bool(terms <= 2 * rows)
+    return is_sparse
+
+
+def replace(root: Node, scatter: Scatter, may_guard: bool) -> None:
+    dim, add = scatter.dim, _into_named_rows if _is_sparse(scatter, may_guard) else _into_whole
 
     def widened(base: Tensor, index: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         index = index.flatten()
@@ -54,4 +64,5 @@ def build(scatter: Scatter, call: Call) -> Node:
         return add(base, dim, index, terms)
 
     index, mask = _scatter.before_reshapes(scatter.index), scatter.mask and scatter.mask.node
-    return nodes.inline(call, widened, scatter.base, index, scatter.values, mask)
+    operands = scatter.base, index, scatter.values, mask
+    nodes.replace(root, lambda call: nodes.inline(call, widened, *operands))

@@ -165,7 +165,7 @@ def propose(root: Node, scatter: Scatter, gather: Gather | None) -> Proposal | N
     if value(root).dtype not in HALF_DTYPES:
         return Proposal(value(scatter.values), apply, cost, operand)
     # Stock's sum would stop growing at 256 or 2048 equal terms.
-    widen = functools.partial(nodes.replace, root, functools.partial(_widened.build, scatter))
+    widen = functools.partial(_widened.replace, root, scatter)
     return Proposal(value(scatter.values), apply, cost, operand, required=widen)
 
 
