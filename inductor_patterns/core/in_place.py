@@ -11,7 +11,8 @@ import torch
 from torch.fx import Node
 
 from . import compat
-from .nodes import CAST, are_equal, aten, base, fastops, is_view, source, value
+from .aliases import has_own_memory
+from .nodes import are_equal, base, fastops, is_view, source, value
 
 KERNELS = {
     getattr(fastops, name).default: getattr(fastops, f"{name}_").default
@@ -23,7 +24,6 @@ KERNELS = {
         "_cross_entropy_backward",
     )
 }
-_MAKERS = aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.embedding, aten.index
 
 
 def _uses(node: Node) -> Iterator[tuple[Node, Node]]:
@@ -35,14 +35,6 @@ def _uses(node: Node) -> Iterator[tuple[Node, Node]]:
             yield user, node
 
 
-def _has_own_memory(op: Any) -> bool:
-    """A schema does not tell. Inductor keeps the parts of a `cat` in its result, for example."""
-    if not isinstance(op, compat.OpOverload) or compat.is_mutable(op):
-        return False
-    is_pointwise = op.namespace == "aten" and torch.Tag.pointwise in op.tags
-    return is_pointwise or op is CAST or op.namespace == "fastops" or op.overloadpacket in _MAKERS
-
-
 def overwrites(kernel: Node, donated: Container[Node]) -> bool:
     """`donated` holds the inputs of the graph that may be overwritten."""
     if kernel.target not in KERNELS:
@@ -51,7 +43,7 @@ def overwrites(kernel: Node, donated: Container[Node]) -> bool:
     owner = base(x)
     layouts = ((*t.stride(), t.storage_offset(), t.numel()) for t in (value(x), result))
     return (
-        (owner in donated or _has_own_memory(owner.target))
+        (owner in donated or has_own_memory(owner.target))
         and [*_uses(owner)] == [(kernel, x)]
         and x not in kernel.args[1:]
         and value(x).dtype == result.dtype

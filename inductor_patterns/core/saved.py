@@ -16,7 +16,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from . import compat, nodes
+from . import aliases, compat, in_place, nodes
 from .nodes import aten, base, fastops, value
 from .report import warn_once
 
@@ -147,13 +147,29 @@ def _refresh_views(graph: Graph) -> None:
                 node.meta["val"] = node.target(*args, **kwargs)
 
 
-def _save_copy(node: Node, backward: GraphModule, outputs: int) -> None:
+def _exposed(stock: Stock, forward: GraphModule, backward: GraphModule) -> list[Node]:
+    """The saved tensors that may be inside another, and that only we save or would overwrite."""
+    outputs, hidden = stock.outputs, aliases.hidden(forward.graph)
+    saved = _saved(forward, outputs)
+    owners, theirs = set(map(base, saved)), {n.name for n in _saved(stock.graphs[0], outputs)}
+    kernels = (node for node in backward.graph.nodes if node.target in in_place.KERNELS)
+    untouched = theirs - {base(nodes.source(kernel)).name for kernel in kernels}
+    return [
+        node
+        for node, places in saved.items()
+        if not places
+        and node.name not in untouched
+        and any(other in owners or _places(other, outputs) for other in hidden.get(base(node), ()))
+    ]
+
+
+def _save_copy(node: Node, copy: Any, backward: GraphModule, outputs: int) -> None:
     graph = node.graph
     # Inputs are edited at the end of the graph, so this comes before any edit.
     place = node.next
     while place.op == "placeholder":
         place = place.next
-    copied = nodes.caller_before(place)(aten.clone.default, node)
+    copied = nodes.caller_before(place)(copy, node)
     results = nodes.results(graph)
     results[outputs:] = [copied if result is node else result for result in results[outputs:]]
     graph.output_node().args = (tuple(results),)
@@ -176,7 +192,10 @@ def split(stock: Stock, joint: GraphModule) -> Sequence[GraphModule]:
         forward, backward = partition(joint)
         for node, places in _saved(forward, outputs).items():
             if not stock.allows(places):
-                _save_copy(node, backward, outputs)
+                _save_copy(node, aten.clone.default, backward, outputs)
+        for node in _exposed(stock, forward, backward):
+            # Inductor would drop a clone of what is neither an input nor an output.
+            _save_copy(node, fastops._copy.default, backward, outputs)
         forward.meta[KEEPS_SAVED] = all(stock.saved)  # stock saves no tensor of its own
     except Exception as error:
         warn_once("a rewritten graph failed to partition, so it compiles as stock", error)

@@ -10,7 +10,7 @@ from fastops._tools.profiling import compile_variant, footprint, own_backend
 from inductor_patterns.core import reasons
 
 from ..conftest import needs_gpu
-from .graphs import evaluate
+from .graphs import check_program, evaluate
 
 pytestmark = pytest.mark.codegen
 
@@ -63,6 +63,29 @@ def test_nor_is_a_cat_whose_parts_are_read_later(device):
     inputs, compiled = factors(device), torch.compile(function)
     torch.testing.assert_close(compiled(*inputs), function(*inputs), rtol=1e-3, atol=1e-3)
     assert footprint(compiled, *inputs).kernels == ["fastops::_softmax"]
+
+
+def _in_a_returned_cat(x, w, target, bank):
+    logits = x @ w.T
+    both = torch.cat([logits, x.cos() @ w.T]).detach()
+    return F.cross_entropy(logits.view(1024, -1), target.repeat(2)), both
+
+
+def _in_an_edited_input(x, w, target, bank):
+    logits = bank.index_put((2 * target[:16],), x[:16] @ w.T)
+    return F.cross_entropy(logits, target), bank.copy_(logits.detach())
+
+
+@pytest.mark.parametrize("force", [False, True])
+@pytest.mark.parametrize("function", [_in_a_returned_cat, _in_an_edited_input])
+def test_nor_is_a_saved_tensor_that_the_program_can_reach(device, function, force):
+    def program(compile_):
+        inputs, bank = factors(device, True), torch.randn(512, 4096, device=device)
+        loss, reached = compile_(function)(*inputs, torch.arange(512, device=device), bank)
+        return torch.autograd.grad(loss, inputs), reached
+
+    fastops.enable(force=force)
+    assert "_cross_entropy_backward_" in check_program(program) or not force
 
 
 def test_saved_logits_are_overwritten_by_their_gradient(firing):

@@ -84,7 +84,7 @@ def test_the_sum_stays_wide_once_its_sizes_have_become_dynamic(device):
 def test_pairs_of_indices_are_compared_only_if_they_stay_few(device, dynamic):
     compiled = torch.compile(add, dynamic=dynamic)
     _, (code,) = run_and_get_code(compiled, *ones_at_row_0(32, 1000, device))
-    assert ("aten.sort" in code) == dynamic
+    assert ("searchsorted" in code or "bucketize" in code) == dynamic
 
 
 def test_a_small_first_batch_does_not_cost_a_wide_row_for_each_later_term(device):
@@ -94,3 +94,14 @@ def test_a_small_first_batch_does_not_cost_a_wide_row_for_each_later_term(device
         compiled(*inputs)
         assert inputs[0][0].tolist() == [terms] * 4
     assert footprint(compiled, *inputs).peak_bytes < inputs[2].nbytes / 100
+
+
+def test_one_graph_serves_the_whole_of_a_declared_range(device):
+    compiled = torch.compile(add)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for terms in (32, 2**15):
+            inputs = ones_at_row_0(terms, 1000, device)
+            for batch in inputs[1:]:
+                torch._dynamo.mark_dynamic(batch, 0, min=2, max=2**16)
+            compiled(*inputs)
+            assert inputs[0][0].tolist() == [terms] * 4

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...core import nodes
 from ...core.nodes import aten, hint, likely_size, value
+from ...core.user_graph import varies
 from . import _scatter
 from ._scatter import Scatter
 
@@ -32,8 +33,11 @@ def _into_named_rows(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Te
         is_same = (row.unsqueeze(1) == row).view(*row.shape * 2, *[1] * (base.dim() - dim - 1))
         sums = terms.unsqueeze(dim).where(is_same, 0).sum(dim + 1)
     else:
-        at_slots = [*[None] * dim, torch.searchsorted(row.sort().values, row)]
-        sums = aten.index(aten.index_put(torch.zeros_like(terms), at_slots, terms, True), at_slots)
+        # Inductor's sort guards on its length, which a graph may be forbidden to do.
+        ordered = row.topk(row.numel(), largest=False) if varies(row.numel()) else row.sort()
+        at_slots = [*[None] * dim, torch.searchsorted(ordered.values, row)]
+        sums = aten.index_put(torch.full_like(terms, -0.0), at_slots, terms, True)
+        sums = aten.index(sums, at_slots)
     # Equal indices write equal rows.
     return aten.index_put(base, at_rows, (aten.index(base, at_rows) + sums).to(base.dtype))
 
