@@ -65,14 +65,28 @@ def accurate_sum(tiles, errors, AXIS: tl.constexpr):
 
 
 @triton.jit
+def over(pair, divisor, PRECISE: tl.constexpr):
+    result = divide(pair[0], divisor, PRECISE)
+    return result, (tl.fma(-result, divisor, pair[0]) + pair[1]) / divisor
+
+
+@triton.jit
 def product_over(a, b, divisor, PRECISE: tl.constexpr):
     """a * b / divisor and its error, for `times`. The divisor may be None."""
     result = a * b
     error = tl.fma(a, b, -result)
     if divisor is not None:
-        product, result = result, divide(result, divisor, PRECISE)
-        error = (tl.fma(-result, divisor, product) + error) / divisor
+        result, error = over((result, error), divisor, PRECISE)
     return result, _if_finite(error) if PRECISE else tl.zeros_like(result)
+
+
+@triton.jit
+def without_share(pair, share):
+    """(1 - share) times a number and its error."""
+    rest = 1 - share
+    small = _if_finite(pair[0] * ((1 - rest) - share) + rest * pair[1])
+    result = tl.fma(pair[0], rest, small)
+    return result, _if_finite(tl.fma(pair[0], rest, -result) + small)
 
 
 @triton.jit

@@ -31,7 +31,7 @@ def _pairs(graph: Graph) -> Iterator[tuple[Node, Node]]:
             parts = map(base, node.all_input_nodes)
             yield from ((node, p) for p in parts if p.op == "call_function" and not is_kernel(p))
         elif node.target is aten.copy_.default:
-            edited, written = map(base, node.args[:2])  # type: ignore[arg-type]
+            edited, written = map(base, node.args[:2])
             if not has_own_memory(written.target):
                 yield edited, written
 

@@ -54,7 +54,7 @@ def _data_parallel_training(mesh):
             "fastops::_linear_cross_entropy_stats",
             "fastops::_log_softmax",
             "fastops::_segment_reduce",
-        } <= {*ran}
+        } <= {kernel.removesuffix("_") for kernel in ran}
         before = [(id(p), _whole(p.grad).clone()) for p in model.parameters()]
         assert any(decision.fired for decision in fastops.explain(model, batches[0, 0]))
         assert [id(p) for p in model.parameters()] == [identity for identity, _ in before]

@@ -46,7 +46,7 @@ def _pointwise_backward(
     x: Tensor, dim: int, target: Tensor, weight: Tensor | None, *rest: Any
 ) -> Tensor:
     """The GPU's backward kernel in torch's ops, which Inductor can fuse with what follows."""
-    from ..._triton.ops.cross_entropy_gradient import coefficients, logit_gradient
+    from ..._triton.ops.cross_entropy_gradient import logit_gradient
 
     ignore_index, smoothing, scale, stats, grad, divisor = rest
     rows = [1 if d == dim else size for d, size in enumerate(x.shape)]
@@ -55,7 +55,7 @@ def _pointwise_backward(
     known = target.where(target != ignore_index, 0)
     target_weight = 1 if weight is None else weight.reshape(x.size(dim))[known]
     grad = grad.reshape(rows) * scale / (1 if divisor is None else divisor)
-    of_terms = coefficients.fn(grad, target_weight, prob_scale, smoothing, 1)
+    of_terms = grad * prob_scale, (grad - smoothing * grad) * target_weight, grad
     class_weight = smoothing * (
         stats.new_ones(()) if weight is None else weight.reshape(classes).to(stats.dtype)
     )

@@ -17,8 +17,8 @@ from ..launcher import Constants
 from ..math import divide, exp, tanh
 from ..reduce.kernel import load_tile, reduce_streamed
 from ..reducer import LOGSUMEXP, SUM, SUM_EXP, Reducer
-from ..summation import product_over, times
-from .cross_entropy_gradient import coefficients, logit_gradient
+from ..summation import add, corrected, over, product_over, times, without_share
+from .cross_entropy_gradient import logit_gradient
 
 _PAD = tl.constexpr(float("-inf"))
 
@@ -124,7 +124,9 @@ def _write_stats(state, view, params, OP: tl.constexpr, K: tl.constexpr):
     target_weight, target_key, mean_weight, losses = target
     row_max, row_sum = state
     row_sum += row_max - row_max  # an infinite max makes the whole row NaN
-    total_weight = (1 - smoothing) * target_weight
+    total_weight = target_weight
+    if OP.constants.SMOOTHS:
+        total_weight, error = without_share((target_weight, 0.0), smoothing)
     # Halved, the difference cannot overflow before the scale has shrunk it.
     loss = total_weight * (
         (0.5 * row_max - 0.5 * target_key) * (2 * params.scale) + tl.log(row_sum)
@@ -136,9 +138,13 @@ def _write_stats(state, view, params, OP: tl.constexpr, K: tl.constexpr):
         )
         smoothed_weight = smoothing * (tl.load(mean_weight[0]) if len(mean_weight) > 0 else 1.0)
         loss += divide(gaps, tl.cast(view.n, smoothing.dtype)) + smoothed_weight * tl.log(row_sum)
-        total_weight += smoothed_weight
+        total = add(total_weight, error, smoothed_weight, OP.constants.PRECISE)
+        prob_scale, error = over(total, row_sum, True)
+        prob_scale = corrected(prob_scale, error)
+    else:
+        prob_scale = divide(total_weight, row_sum)
     row_max = tl.where(params.is_used, row_max, 0.0)
-    prob_scale = tl.where(params.is_used, divide(total_weight, row_sum), 0.0)
+    prob_scale = tl.where(params.is_used, prob_scale, 0.0)
     tl.store(losses + view.row, tl.where(params.is_used, loss, 0.0), view.mask)
     tl.store(losses + view.rows + view.row, target_weight, view.mask)
     if len(stats) > 0:
@@ -166,8 +172,8 @@ def _prepare(state, view, params, OP: tl.constexpr, K: tl.constexpr):
         # Half a dozen roundings would lie between a row's statistics and its gradient.
         factor = product_over(grad, scale, count, OP.constants.PRECISE)
         per_class = divide(smoothing, tl.cast(view.n, smoothing.dtype))
-        unit = coefficients(1.0, target[0], prob_scale, smoothing, per_class)
-        of_terms = times(factor, unit[0]), times(factor, unit[1]), times(factor, unit[2])
+        kept = without_share(factor, smoothing) if OP.constants.SMOOTHS else factor
+        of_terms = times(factor, prob_scale), times(kept, target[0]), times(factor, per_class)
         params = _with(params, (classes, place, of_terms))
     return (row_max, prob_scale), params
 

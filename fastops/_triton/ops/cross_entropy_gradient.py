@@ -9,14 +9,8 @@ import triton.language as tl
 
 
 @triton.jit
-def coefficients(grad, target_weight, prob_scale, smoothing, per_class):
-    """Of the three terms, for each row. `per_class` is the smoothing over the number of classes."""
-    return grad * prob_scale, (grad - smoothing * grad) * target_weight, grad * per_class
-
-
-@triton.jit
 def logit_gradient(exps, is_target, class_weight, coefficients, WHERE: tl.constexpr):
-    """`class_weight` is None without smoothing."""
+    """`coefficients` are each row's, of the three terms. Only smoothing has a `class_weight`."""
     of_prob, at_target, at_every_class = coefficients
     gradient = exps * of_prob
     if class_weight is not None:
