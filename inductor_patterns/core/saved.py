@@ -98,11 +98,11 @@ class Stock:
             return self.partition(joint)
 
     @cached_property
-    def saved(self) -> list[set[Place]]:
-        return list(_saved(self.graphs[0], self.outputs).values())
+    def saved(self) -> dict[str, set[Place]]:
+        return {node.name: places for node, places in _saved(self.graphs[0], self.outputs).items()}
 
     def allows(self, places: set[Place]) -> bool:
-        return not places or places <= set().union(*self.saved)
+        return not places or places <= set().union(*self.saved.values())
 
 
 @contextlib.contextmanager
@@ -151,9 +151,9 @@ def _exposed(stock: Stock, forward: GraphModule, backward: GraphModule) -> list[
     """The saved tensors that may be inside another, and that only we save or would overwrite."""
     outputs, hidden = stock.outputs, aliases.hidden(forward.graph)
     saved = _saved(forward, outputs)
-    owners, theirs = set(map(base, saved)), {n.name for n in _saved(stock.graphs[0], outputs)}
+    owners = set(map(base, saved))
     kernels = (node for node in backward.graph.nodes if node.target in in_place.KERNELS)
-    untouched = theirs - {base(nodes.source(kernel)).name for kernel in kernels}
+    untouched = stock.saved.keys() - {base(nodes.source(kernel)).name for kernel in kernels}
     return [
         node
         for node, places in saved.items()
@@ -196,7 +196,7 @@ def split(stock: Stock, joint: GraphModule) -> Sequence[GraphModule]:
         for node in _exposed(stock, forward, backward):
             # Inductor would drop a clone of what is neither an input nor an output.
             _save_copy(node, fastops._copy.default, backward, outputs)
-        forward.meta[KEEPS_SAVED] = all(stock.saved)  # stock saves no tensor of its own
+        forward.meta[KEEPS_SAVED] = all(stock.saved.values())  # stock saves no tensor of its own
     except Exception as error:
         warn_once("a rewritten graph failed to partition, so it compiles as stock", error)
         return stock.graphs

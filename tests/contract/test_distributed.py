@@ -52,9 +52,9 @@ def _data_parallel_training(mesh):
         ran = kernels_run(lambda model=compiled: model(batches[0, 0]).backward())
         assert {
             "fastops::_linear_cross_entropy_stats",
-            "fastops::_log_softmax",
+            "fastops::_log_softmax_",
             "fastops::_segment_reduce",
-        } <= {kernel.removesuffix("_") for kernel in ran}
+        } <= {*ran}
         before = [(id(p), _whole(p.grad).clone()) for p in model.parameters()]
         assert any(decision.fired for decision in fastops.explain(model, batches[0, 0]))
         assert [id(p) for p in model.parameters()] == [identity for identity, _ in before]

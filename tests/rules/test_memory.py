@@ -131,22 +131,20 @@ def test_a_rewrite_that_raises_the_peak_is_undone_alone():
     assert outcomes == {(True, None), (False, reasons.RAISES_PEAK.why)}
 
 
-def test_the_same_tensor_may_be_stored_where_the_peak_is_elsewhere():
-    def function(x, y, w):
-        wide = w @ w.T
-        return (x - y + (wide @ w).sum()).norm(dim=0)
+def _norm_after_a_peak(x, y, w):
+    wide = w @ w.T
+    return (x - y + (wide @ w).sum()).norm(dim=0)
 
-    assert no_worse(function, *torch.randn(2, 2**19, 4), torch.randn(2048, 2)) == ["_p_norm"]
+
+def test_the_same_tensor_may_be_stored_where_the_peak_is_elsewhere():
+    inputs = *torch.randn(2, 2**19, 4), torch.randn(2048, 2)
+    assert no_worse(_norm_after_a_peak, *inputs) == ["_p_norm"]
 
 
 def test_but_not_if_a_larger_batch_would_move_the_peak_there():
-    def function(x, y, w):
-        wide = w @ w.T
-        return (x - y + (wide @ w).sum()).norm(dim=0)
-
     peaks = []
     for with_rules in (False, True):
-        compiled = torch.compile(function, backend=own_backend(with_rules))
+        compiled = torch.compile(_norm_after_a_peak, backend=own_backend(with_rules))
         for rows in (2**19, 2**22):
             inputs = torch.randn(rows, 4), torch.randn(rows, 4), torch.randn(2048, 2)
             for batch in inputs[:2]:
