@@ -1,15 +1,18 @@
 """Whole programs: training, the demonstration, the benchmark and the example."""
 
+import argparse
 import dataclasses
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fastops
+from fastops._tools.bench import cli
 from fastops._tools.bench.cli import FAMILIES
 from fastops._tools.bench.measure import measure
 from fastops._tools.profiling import compile_variant, kernels_run
@@ -86,6 +89,16 @@ def test_benchmark_table_json_and_chart(device, tmp_path):
     (row,) = record["results"]
     assert row.keys() == {"name", "group", "clock", "us", "kernels", "peak_bytes"}
     assert row["us"].keys() >= {"eager", "compile", "explicit", "compile+fastops", "floor"}
+
+
+def test_a_stopped_benchmark_keeps_its_results(tmp_path):
+    path, parser = tmp_path / "results.json", argparse.ArgumentParser()
+    cli.add_arguments(parser)
+    options = parser.parse_args(["--device", "cpu", "--family", "bias", "--json", str(path)])
+    outcomes = [{"name": "first"}, KeyboardInterrupt]
+    with mock.patch.object(cli, "measure", side_effect=outcomes), pytest.raises(KeyboardInterrupt):
+        cli.run(options)
+    assert json.loads(path.read_text())["results"] == outcomes[:1]
 
 
 @pytest.mark.parametrize(

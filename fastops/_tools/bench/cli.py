@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,9 @@ FAMILIES = {
 }
 _MODELS = ("models", "bystanders")
 _JSON_FORMAT = 1
+
+# The name of each case with its result, or with None if it failed.
+Measured = Iterator[tuple[str, Result | None]]
 
 
 def _positive(text: str) -> int:
@@ -75,34 +79,36 @@ def _chosen(cases: list[Any], options: argparse.Namespace) -> list[Any]:
     return cases
 
 
-def _measure_ops(options: argparse.Namespace, device: str) -> dict[str, Any]:
+def _measure_ops(options: argparse.Namespace, device: str) -> Measured:
     families = [FAMILIES[options.family]] if options.family else FAMILIES.values()
     cases = _chosen([case for family in families for case in family(device)], options)
-    results: list[Result] = []
     for number, case in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
-        results.append(measure(case, device))
-    return {"results": results}
+        yield case.name, measure(case, device)
 
 
-def _measure_programs(options: argparse.Namespace, device: str) -> dict[str, Any]:
+def _measure_programs(options: argparse.Namespace, device: str) -> Measured:
     if not all(map(importlib.util.find_spec, ("torch_geometric", "transformers"))):
         sys.exit("fastops bench: the programs need `pip install torch-geometric transformers`")
     chosen = [p for p in programs.load().values() if options.suite or p.group in _MODELS]
     names = [program.name for program in _chosen(chosen, options)]
     results = programs.measure(names, device, options.jobs, is_cold=not options.cached)
-    return {
-        "results": [result for result in results if result],
-        "failed": [name for name, result in zip(names, results, strict=True) if not result],
-    }
+    return zip(names, results, strict=True)
+
+
+def _write(record: dict[str, Any], path: str | None) -> None:
+    if path and path != "-":
+        Path(path).write_text(json.dumps(record, indent=1) + "\n")
 
 
 def _measure(options: argparse.Namespace) -> dict[str, Any]:
     device = _device(options)
-    found = (_measure_programs if options.suite or options.models else _measure_ops)(
-        options, device
-    )
-    return {"format": _JSON_FORMAT, "machine": report.machine(device), **found}
+    measure_all = _measure_programs if options.suite or options.models else _measure_ops
+    record: Any = {"format": _JSON_FORMAT, "machine": report.machine(device), "results": []}
+    for name, result in measure_all(options, device):
+        record.setdefault("results" if result else "failed", []).append(result or name)
+        _write(record, options.json)  # so that a run that is stopped keeps what it has measured
+    return record
 
 
 def _read(path: str) -> dict[str, Any]:
@@ -131,8 +137,7 @@ def run(options: argparse.Namespace) -> None:
         print(", ".join(f"{key} {item}" for key, item in record["machine"].items()), end="\n\n")
         are_programs = any("errors" in result for result in record["results"])
         print((report.program_table if are_programs else report.table)(record["results"]))
-        if options.json:
-            Path(options.json).write_text(json.dumps(record, indent=1) + "\n")
+        _write(record, options.json)
     if options.chart:
         chart.draw(record["results"], record["machine"]["name"], options.chart)
     if failed := record.get("failed"):

@@ -1,7 +1,7 @@
 """Whole programs, written as their users write them. A file holds those of one field."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from .. import workers
@@ -27,7 +27,7 @@ def _prepare(name: str, device: str, is_cold: bool) -> Callable[[], Result]:
     return Variants(load()[name], device, is_cold).measure
 
 
-def measure(names: Sequence[str], device: str, jobs: int, is_cold: bool) -> list[Result | None]:
+def measure(names: Sequence[str], device: str, jobs: int, is_cold: bool) -> Iterator[Result | None]:
     """None for a program that failed. If `is_cold`, each compiles with empty caches."""
     tasks = [partial(_prepare, name, device, is_cold) for name in names]
-    return list(workers.run(tasks, jobs))
+    return workers.run(tasks, jobs)
