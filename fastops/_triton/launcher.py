@@ -8,6 +8,7 @@ does not specialise on them.
 
 import functools
 import hashlib
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ VECTOR_BYTES = 16
 WARP = 32
 
 _BINARIES: dict[Hashable, Callable[..., None] | None] = {}
+# Triton publishes a compiled kernel before it has loaded it, and other threads would launch that.
+_FIRST_LAUNCH = threading.Lock()
 
 
 # Triton's own versions of these two take a microsecond or more.
@@ -120,7 +123,7 @@ class Launch:
             pointers = pointers or [None if t is None else t.data_ptr() for t in tensors]
             stream = _compat.current_raw_stream(device)
             return self._binary(programs, stream, *pointers, *numbers, *self._bound)
-        with torch.cuda.device(device):
+        with _FIRST_LAUNCH, torch.cuda.device(device):
             self._find_and_launch(device, programs, (*tensors, *numbers, *self._bound))
 
     def _find_and_launch(self, device: int, programs: int, arguments: tuple[Any, ...]) -> None:

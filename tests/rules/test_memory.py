@@ -85,7 +85,10 @@ def test_nor_is_a_saved_tensor_that_the_program_can_reach(device, function, forc
         return torch.autograd.grad(loss, inputs), reached
 
     fastops.enable(force=force)
-    assert "_cross_entropy_backward_" in check_program(program) or not force
+    # A GPU leaves a gradient that is only read by index to Inductor.
+    is_fused = device == "cuda" and function is _in_an_edited_input
+    kernel = "_cross_entropy_stats" if is_fused else "_cross_entropy_backward_"
+    assert kernel in check_program(program) or not force
 
 
 def test_saved_logits_are_overwritten_by_their_gradient(firing):

@@ -54,6 +54,17 @@ def test_padding_gets_no_gradient(device, rows):
     assert table.grad[:4].tolist() == [[0, 0], [0, 512], [0, 0], [0, 0]]
 
 
+def test_the_forward_saves_no_wide_zeros_for_the_backward(device):
+    def layers(x, source, target):
+        for _ in range(2):
+            x = torch.zeros_like(x).index_add(0, target, x.index_select(0, source))
+        return x
+
+    x = torch.ones(1000, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
+    result = torch.compile(layers)(x, *torch.randint(1000, (2, 900), device=device))
+    assert max(tensor.nbytes for tensor in result.grad_fn.saved_tensors) < x.nbytes
+
+
 def add(bank, index, values):
     bank.index_put_((index,), values, accumulate=True)
 

@@ -19,9 +19,11 @@ from ._scatter import Scatter
 _FEW = 1 << 18
 
 
-def _into_whole(base: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor:
+def _into_whole(base: Tensor, dim: int, index: Tensor, terms: Tensor, is_backward: bool) -> Tensor:
     # Sums that began as `base` would be made as soon as that is, beside those of other layers.
-    zeros = torch.full(base.shape, -0.0, dtype=terms.dtype, device=base.device)
+    # Zeros in the very shape of the forward's would be merged with those, and saved.
+    shape = [1] * is_backward + [*base.shape]
+    zeros = torch.full(shape, -0.0, dtype=terms.dtype, device=base.device).view(base.shape)
     return (base + aten.index_put(zeros, [*[None] * dim, index], terms, True)).to(base.dtype)
 
 
@@ -53,7 +55,7 @@ def _is_sparse(scatter: Scatter, may_guard: bool) -> bool:
 
 
 def replace(root: Node, scatter: Scatter, may_guard: bool) -> None:
-    dim, add = scatter.dim, _into_named_rows if _is_sparse(scatter, may_guard) else _into_whole
+    dim, is_sparse = scatter.dim, _is_sparse(scatter, may_guard)
 
     def widened(base: Tensor, index: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         index = index.flatten()
@@ -65,7 +67,9 @@ def replace(root: Node, scatter: Scatter, may_guard: bool) -> None:
             kept = mask.flatten() if scatter.mask.keeps else ~mask.flatten()
             terms = terms.where(kept.view(-1, *[1] * (base.dim() - dim - 1)), -0.0)
             index = index.where(kept, 0)
-        return add(base, dim, index, terms)
+        if is_sparse:
+            return _into_named_rows(base, dim, index, terms)
+        return _into_whole(base, dim, index, terms, nodes.is_backward(root))
 
     index, mask = _scatter.before_reshapes(scatter.index), scatter.mask and scatter.mask.node
     operands = scatter.base, index, scatter.values, mask

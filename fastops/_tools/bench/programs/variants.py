@@ -19,6 +19,7 @@ from .program import Program, Scale, Workload
 
 STOCK, OURS = "compile", "compile+fastops"
 _QUEUED_STEPS = 5
+_WARM_UP_SHARE = 8  # each variant first runs one in so many of the batches
 
 
 def _step(work: Workload, function: Callable[..., Any], model: Any, *batch: Any) -> list[Tensor]:
@@ -102,6 +103,10 @@ class Variants:
         batches = itertools.cycle(self._work.batches)
         streams = {name: self._stream(name, batches) for name in self._compiled}
         if self._device == "cuda":
+            # Where sizes change, the allocator grows and cuBLAS loads kernels for many steps.
+            for _ in range(len(self._work.batches) // _WARM_UP_SHARE):
+                for stream in streams.values():
+                    stream()
             # Wall times first: once the profiler has looked at the GPU, every launch costs more.
             us = timing.queued_times(streams, _QUEUED_STEPS)
             device_us = {name: timing.busy_time(self._stream(name)) for name in streams}
