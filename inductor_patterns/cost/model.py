@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 
 from ..core import compat, reasons, user_graph
 from ..core.cost import Cost, Estimate
-from ..core.nodes import HALF_DTYPES, hint, is_backward, likely_bytes, likely_size
+from ..core.nodes import HALF_DTYPES, hint, is_backward, is_tangent, likely_bytes, likely_size
 from ..core.reasons import Reason
 from ..core.user_graph import example
 from .fusion import is_opaque, is_scatter
@@ -25,14 +25,17 @@ from .hardware import Hardware, hardware
 
 _ALLOWANCE = 0.015  # for each of the two stages
 _SLOW_HOST = 2  # times the table's
-# Guards, allocations and autograd take about as long again as a step's launches, and starting a
-# backward as long as this many.
-_AROUND_A_LAUNCH, _AUTOGRAD_LAUNCHES = 2, 8
+# Guards, allocations and autograd take about as long again as a step's launches.
+_AROUND_A_LAUNCH = 2
+# These are in launches too.
+_AUTOGRAD_LAUNCHES = 8  # to enter a graph's backward
+_ENGINE_LAUNCHES = 12  # to start autograd's engine, which the graph that gives the loss pays for
+_NEW_MATMUL_LAUNCHES = 4  # for cuBLAS to choose a kernel for a size that is new to it
 # How far stock may be quicker than in a table. One for the CPU stands for many unlike processors.
 _GPU_NOISE, _CPU_NOISE = 0.05, 0.2
-# A GPU's 16-bit atomics take 10 to 16 copy times on results beyond L2. No table has them, since
-# no rule leaves them, but they tell how long stock's step keeps the GPU busy.
-_HALF_ATOMICS = 10
+# The copy times of a GPU's 16-bit atomics, on a result within L2 and on a larger one. No table has
+# them, since no rule leaves them, but they tell how long stock's step keeps the GPU busy.
+_HALF_ATOMICS, _CACHED_RESULT = (4, 10), 24 << 20
 _GROWTHS = [2**doublings for doublings in range(2, 17)]
 # From this size on, malloc maps fresh pages for every tensor.
 _ALWAYS_MAPPED = 32 << 20
@@ -76,6 +79,11 @@ def _varies(size: int | torch.SymInt) -> bool:
     return user_graph.varies(size) and hint(size) is not None
 
 
+def _has_varying_size(matmul: Node) -> bool:
+    sizes = (size for n in matmul.all_input_nodes for size in getattr(example(n), "shape", ()))
+    return any(map(user_graph.varies, sizes))
+
+
 def _flops(node: Node) -> float:
     name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
     if name not in _MATMULS or len(node.args) <= _MATMULS[name]:
@@ -96,7 +104,7 @@ class Step:
     @cached_property
     def _around(self) -> tuple[float, float]:
         """A low estimate of the device's and the host's time, from the calls that do not fuse."""
-        device, device_us, launches, trains = self._device, 0.0, 0, False
+        device, device_us, launches, trains = self._device, 0.0, 0.0, False
         bandwidth = device.bytes_per_us
         for node in self._graph.nodes:
             is_traced, out = isinstance(node.target, compat.OpOverload), likely_bytes(example(node))
@@ -108,12 +116,16 @@ class Step:
                 trains |= repeats > 1 or is_backward(node)
                 # About one fused kernel follows each.
                 device_us += repeats * (us + 2 * out / bandwidth)
-                launches += repeats * 2
+                is_new = device.is_gpu and flops and _has_varying_size(node)
+                launches += repeats * (2 + _NEW_MATMUL_LAUNCHES * bool(is_new))
             elif is_scatter(node):  # its terms are read at the least
                 terms = example(node.all_input_nodes[-1])
                 is_slow = device.is_gpu and getattr(terms, "dtype", None) in HALF_DTYPES
-                device_us += (_HALF_ATOMICS if is_slow else 1) * likely_bytes(terms) / bandwidth
+                copies = _HALF_ATOMICS[out > _CACHED_RESULT] if is_slow else 1
+                device_us += copies * likely_bytes(terms) / bandwidth
         launches += _AUTOGRAD_LAUNCHES if trains else 1
+        tangents = map(example, filter(is_tangent, self._graph.find_nodes(op="placeholder")))
+        launches += _ENGINE_LAUNCHES * any(isinstance(t, Tensor) and not t.dim() for t in tangents)
         return device_us, launches * _AROUND_A_LAUNCH * device.host_us["inductor"]
 
     @property

@@ -99,6 +99,15 @@ def test_a_step_that_waits_for_the_host_takes_only_a_few_more_calls(set_gain):
     assert [d.reason for d in decisions] == [None] * 3 + [reasons.HOST_BOUND.why] * 5
 
 
+def test_a_matmul_whose_size_varies_keeps_the_host_busy_for_longer(set_gain):
+    def host_us(mode):
+        graph = make_fx(lambda x: x.t().mm(x), tracing_mode=mode)(torch.empty(5, 3)).graph
+        return model.Step(graph, torch.device("cuda"))._around[1]
+
+    set_gain(1.0)
+    assert host_us("symbolic") > 2 * host_us("fake")
+
+
 @pytest.mark.parametrize(
     ("function", "copies", "lost"),
     [
