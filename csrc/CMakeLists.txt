@@ -35,8 +35,9 @@ elseif(isas STREQUAL "all" OR NOT isas)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-# With few classes or columns, their plain loops over the labels and indices take as long as the rest.
-set_source_files_properties(ops/cross_entropy.cpp segment/csr.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
+# Their plain loops, over labels, flags and indices, can take as long as the rest.
+set_source_files_properties(ops/cross_entropy.cpp ops/edge_map.cpp segment/csr.cpp
+                            PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 # One whole library for each instruction set, of which Python loads one. Linked together, they
 # would share one copy of each inline function, perhaps the AVX-512 one.

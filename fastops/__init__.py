@@ -5,6 +5,8 @@ from ._compile import hook as _hook
 from ._compile.switches import disable, enable
 from ._ops.bias import bias_add, bias_grad
 from ._ops.index.gather_scatter import gather_scatter
+from ._ops.index.scatter import scatter, scatter_max, scatter_min
+from ._ops.index.scatter_softmax import scatter_softmax
 from ._ops.index.select import embedding_backward, index_select, index_select_backward
 from ._ops.loss.cross_entropy import cross_entropy, token_log_probs
 from ._ops.loss.linear_cross_entropy import linear_cross_entropy
@@ -32,6 +34,10 @@ __all__ = [
     "logsumexp",
     "normalize",
     "p_norm",
+    "scatter",
+    "scatter_max",
+    "scatter_min",
+    "scatter_softmax",
     "softmax",
     "token_log_probs",
 ]

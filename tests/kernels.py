@@ -29,9 +29,23 @@ def ints(*shape):
 
 def segments(x, dim, rows, edges=None, reduce="sum"):
     """With `edges`, of gathered and weighted slices."""
-    source, weight = (ints(edges + 1)[1:], floats(edges, 1)) if edges else (None, None)
+    messages = [x], [], "edge 0"
+    if edges:
+        weight = floats(edges, 1).expand(-1, x.size(1))
+        messages = [x, weight], [ints(edges + 1)[1:]], "gather 0 0;edge 1;mul 0 1"
     csr = ints(rows + 1), ints(edges or x.size(dim))
-    index.segment_reduce(x, dim, *csr, reduce, x.dtype, source, False, weight, None)
+    index.segment_reduce(*messages, dim, *csr, reduce, x.dtype, None)
+
+
+def every_instruction(nodes, edges):
+    x, heads = floats(nodes, 4, 32, dtype=bf16), floats(edges, 4, 1).expand(-1, -1, 32)
+    lines = ["wrap 0 0", "gather 1 1", "edge 2", "shared 3", "edge 4", "const 0.5", "where 4 3 5"]
+    for op in ("abs", "exp", "log", "sqrt", "tanh", "float16", "bfloat16"):
+        lines.append(f"{op} {len(lines) - 1}")
+    for i, op in enumerate(("lt", "le", "eq", "add", "sub", "mul", "div", "max", "min")):
+        lines.append(f"{op} {len(lines) - 1} {i % 3}")
+    operands = [x, x, heads, x[:1], floats(edges, 128, dtype=torch.bool)]
+    return operands, [ints(edges), ints(edges).int()], ";".join(lines), 0
 
 
 def cross_entropy(x, smoothing=0.0):
@@ -60,6 +74,10 @@ CALLS = {
     "long sort": lambda: index.index_to_csr(ints(70000), 999, True, -1),
     "segments": lambda: segments(floats(20000, 128), 0, 20000, 200000),
     "segments, sparse": lambda: segments(floats(4096, 768, dtype=bf16), 0, 50257),
+    "segments, any program": lambda: index.segment_reduce(
+        *every_instruction(20000, 200000), ints(20001), ints(200000), "max", bf16, None
+    ),
+    "edge_map": lambda: index.edge_map(*every_instruction(20000, 200000), f32, torch.bool),
     "edge_dot": lambda: index.edge_dot(x := floats(99, 4, 32), i := ints(999), x, i),
 }
 

@@ -94,19 +94,19 @@ bool any_below(int64_t count, IsBad is_bad) {
 
 }  // namespace
 
-void check_csr(const Tensor& rowptr_tensor, const Tensor& perm_tensor) {
-  for (const Tensor* tensor : {&rowptr_tensor, &perm_tensor}) {
+void check_csr(const Tensor& rowptr_tensor, const std::optional<Tensor>& perm_tensor, int64_t n) {
+  for (const Tensor* tensor : {&rowptr_tensor, perm_tensor ? &*perm_tensor : &rowptr_tensor}) {
     STD_TORCH_CHECK(
         tensor->scalar_type() == ScalarType::Long && tensor->dim() == 1 && tensor->is_contiguous(),
         "fastops: rowptr and perm must be contiguous vectors of int64");
   }
   const auto* rowptr = data<int64_t>(rowptr_tensor);
-  const auto* perm = data<int64_t>(perm_tensor);
-  const int64_t rows = rowptr_tensor.numel() - 1, n = perm_tensor.numel();
+  const auto* perm = perm_tensor ? data<int64_t>(*perm_tensor) : nullptr;
+  const int64_t rows = rowptr_tensor.numel() - 1;
   STD_TORCH_CHECK(rows >= 0 && rowptr[0] == 0 && rowptr[rows] <= n &&
                       !any_below(rows, [=](int64_t row) { return rowptr[row] > rowptr[row + 1]; }),
                   "fastops: rowptr must rise from 0 to at most ", n);
-  STD_TORCH_CHECK(!any_below(n, [=](int64_t k) { return (perm[k] < 0) | (perm[k] >= n); }),
+  STD_TORCH_CHECK(!perm || !any_below(n, [=](int64_t k) { return (perm[k] < 0) | (perm[k] >= n); }),
                   "fastops: perm must hold positions below ", n);
 }
 

@@ -6,7 +6,8 @@
 
 namespace fastops {
 
-// Raises unless the two are safe to walk, as the results of `_index_to_csr` are.
-void check_csr(const Tensor& rowptr, const Tensor& perm);
+// Raises unless the two are safe to walk, as the results of `_index_to_csr` are. No `perm` stands
+// for the entries in their own order.
+void check_csr(const Tensor& rowptr, const std::optional<Tensor>& perm, int64_t entries);
 
 }  // namespace fastops

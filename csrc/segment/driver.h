@@ -1,20 +1,14 @@
-// The segment driver: it reduces the slices of each segment into one row of the result. Threads own
-// the rows that they write, and the order of the entries depends on the shapes alone.
+// The segment driver: it reduces the messages of each segment into one row of the result. Threads
+// own the rows that they write, and the order of the entries depends on the shapes alone.
 #pragma once
 
 #include <memory>
 #include <vector>
 
+#include "segment/messages.h"
 #include "segment/writer.h"
-#include "tensor/tensor.h"
 
 namespace fastops {
-
-// The input as `(outer, n, inner)`, contiguous along `inner`.
-struct SliceLayout {
-  int64_t outer = 1, inner = 1;
-  int64_t outer_stride = 0, stride = 0;
-};
 
 struct Segments {
   const int64_t* rowptr;
@@ -33,32 +27,30 @@ struct Segments {
 
 // A row of more than `chunk_` entries is split at the multiples of `chunk_`, and any thread may
 // reduce a chunk. Its first chunk also takes the entries before the first multiple.
-template <class Reducer, class In, class Out>
+template <class Reducer, class Source, class Out>
 class SegmentDriver {
-  using T = OpMath<In>;
-  using Rows = RowReducer<Reducer, In>;
+  using T = OpMath<Out>;
+  using Rows = RowReducer<Reducer, Source>;
+  static constexpr int64_t kColumns = Source::kColumns;
 
  public:
-  SegmentDriver(Reducer reducer, const In* x, SliceLayout layout, Segments segments,
-                Entries<T> entries, Destination<Out> to)
+  SegmentDriver(Reducer reducer, const Messages& messages, Segments segments, Destination<Out> to)
       : reducer_(reducer),
-        x_(x),
-        layout_(layout),
+        messages_(messages),
         segments_(segments),
-        entries_(entries),
         to_(to),
-        tiles_per_outer_(ceil_div(layout.inner, kMaxColumns)),
-        tiles_(layout.outer * tiles_per_outer_),
-        padded_width_(ceil_div(std::min(layout.inner, kMaxColumns), kWidth<T>) * kWidth<T>),
-        chunk_(std::max<int64_t>(1024, ceil_div(entries.count, 256))),
-        chunks_(ceil_div(entries.count, chunk_)),
+        tiles_per_outer_(ceil_div(messages.inner, kColumns)),
+        tiles_(messages.outer * tiles_per_outer_),
+        padded_width_(ceil_div(std::min(messages.inner, kColumns), kWidth<T>) * kWidth<T>),
+        chunk_(std::max<int64_t>(1024, ceil_div(messages.count, 256))),
+        chunks_(ceil_div(messages.count, chunk_)),
         split_rows_(find_split_rows()),
         sum_(new double[split_rows_.empty() ? 0 : tiles_ * chunks_ * padded_width_]),
         max_(new T[split_rows_.empty() ? 0 : tiles_ * chunks_ * max_width()]) {}
 
   void run() const {
     // Threads get equal shares of rows plus entries.
-    const int64_t cost = segments_.rows + entries_.count;
+    const int64_t cost = segments_.rows + messages_.count;
     parallel_for(0, tiles_ * cost, ceil_div(kGrainSize, padded_width_), [&](int64_t a, int64_t b) {
       Writer<Out> writer(to_);
       for (int64_t tile = a / cost; tile * cost < b; ++tile) {
@@ -82,18 +74,17 @@ class SegmentDriver {
   };
 
   ColumnTile tile_at(int64_t index) const {
-    const int64_t first = index % tiles_per_outer_ * kMaxColumns;
-    return {index, index / tiles_per_outer_, first, std::min(kMaxColumns, layout_.inner - first)};
+    const int64_t first = index % tiles_per_outer_ * kColumns;
+    return {index, index / tiles_per_outer_, first, std::min(kColumns, messages_.inner - first)};
   }
 
   int64_t offset(const ColumnTile& tile, int64_t row) const {
-    return (tile.outer * segments_.rows + row) * layout_.inner + tile.first;
+    return (tile.outer * segments_.rows + row) * messages_.inner + tile.first;
   }
 
   int64_t first_chunk(int64_t row) const { return ceil_div(segments_.rowptr[row], chunk_); }
 
-  // A head's last vector may reach beyond the tile.
-  int64_t max_width() const { return Reducer::kHasMax ? padded_width_ + kWidth<T> : 0; }
+  int64_t max_width() const { return Reducer::kHasMax ? padded_width_ : 0; }
 
   std::pair<T*, double*> state(const ColumnTile& tile, int64_t chunk) const {
     const int64_t at = tile.index * chunks_ + chunk;
@@ -115,8 +106,8 @@ class SegmentDriver {
 
   // The rows and chunks whose first entry, plus their row, lies in [low, high).
   void reduce_share(const ColumnTile tile, int64_t low, int64_t high, Writer<Out>& writer) const {
-    const Rows rows(reducer_, entries_, x_ + tile.outer * layout_.outer_stride, layout_.stride,
-                    tile.first, tile.width);
+    Source source(messages_, tile.outer, tile.first, tile.width);
+    const Rows rows(reducer_, source, tile.width);
     const Segments s = segments_;
     for (int64_t row = s.rows_before(low); row < s.rows && s.rowptr[row] + row < high; ++row) {
       const int64_t begin = s.rowptr[row], end = s.rowptr[row + 1];
@@ -131,7 +122,7 @@ class SegmentDriver {
           rows.reduce(begin, end, s.divisor(row), writer.claim(offset(tile, row), tile.width));
         }
       } else {
-        alignas(kVectorBytes) T buffer[kMaxColumns + kWidth<T>];
+        alignas(kVectorBytes) T buffer[kColumns];
         for (int64_t chunk = first_chunk(row); chunk < first_chunk(row + 1); ++chunk) {
           if (const int64_t at = chunk * chunk_; at + row >= low && at + row < high) {
             const auto [max, sum] = state(tile, chunk);
@@ -154,10 +145,8 @@ class SegmentDriver {
   }
 
   Reducer reducer_;
-  const In* x_;
-  SliceLayout layout_;
+  const Messages& messages_;
   Segments segments_;
-  Entries<T> entries_;
   Destination<Out> to_;
   int64_t tiles_per_outer_, tiles_, padded_width_;
   int64_t chunk_, chunks_;
@@ -165,5 +154,11 @@ class SegmentDriver {
   std::unique_ptr<double[]> sum_;  // the states of the chunks
   std::unique_ptr<T[]> max_;
 };
+
+template <class Source, class Reducer, class Out>
+void reduce_segments(Reducer reducer, const Messages& messages, Segments segments,
+                     Destination<Out> to) {
+  SegmentDriver<Reducer, Source, Out>(reducer, messages, segments, to).run();
+}
 
 }  // namespace fastops

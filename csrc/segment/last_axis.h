@@ -3,6 +3,7 @@
 #pragma once
 
 #include "segment/driver.h"
+#include "segment/stored.h"
 #include "simd/transpose.h"
 
 namespace fastops {
@@ -10,18 +11,15 @@ namespace fastops {
 template <class In, class Out>
 class LastAxisSum {
   using T = OpMath<In>;
-  using Rows = RowReducer<Sum<T>, T>;
+  using Rows = RowReducer<Sum<T>, StoredSlices<T>>;
 
  public:
-  LastAxisSum(const In* x, SliceLayout layout, Segments segments, Entries<T> entries,
-              Destination<Out> to)
-      : x_(x), layout_(layout), segments_(segments), entries_(entries), to_(to) {
-    entries_.head_width = kLanes;
-  }
+  LastAxisSum(const Messages& messages, Segments segments, Destination<Out> to)
+      : messages_(messages), segments_(segments), to_(to) {}
 
   // `n` is the length of the input's last axis.
   void run(int64_t n) const {
-    const int64_t blocks = ceil_div(layout_.outer, kLanes), rows = segments_.rows;
+    const int64_t blocks = ceil_div(messages_.outer, kLanes), rows = segments_.rows;
     const auto scratch = [](int64_t size) {
       return allocate({size, kLanes}, CppTypeToScalarType<T>());
     };
@@ -43,7 +41,7 @@ class LastAxisSum {
       parallel_for(0, n, kGrainSize / kLanes, [&](int64_t first, int64_t last) {
         transpose_block(block, first, last, mutable_data<T>(transposed));
       });
-      parallel_for(0, rows + entries_.count, kGrainSize / kLanes, [&](int64_t a, int64_t b) {
+      parallel_for(0, rows + messages_.count, kGrainSize / kLanes, [&](int64_t a, int64_t b) {
         const Tensor staged = scratch(kStagedStride);
         Writer<Out> writer(to_);
         sum_block(block, segments_.rows_before(a), segments_.rows_before(b), data<T>(transposed),
@@ -57,19 +55,22 @@ class LastAxisSum {
   static constexpr int64_t kLongAxis = 1 << 15;
   static constexpr int64_t kStagedStride = kStagedRows + W;  // spreads the lanes over L1's sets
 
-  int64_t lanes_in(int64_t block) const { return std::min(kLanes, layout_.outer - block * kLanes); }
+  int64_t lanes_in(int64_t block) const {
+    return std::min(kLanes, messages_.outer - block * kLanes);
+  }
 
   void transpose_block(int64_t block, int64_t begin, int64_t end, T* transposed) const {
-    const int64_t lanes = lanes_in(block);
+    const Operand& operand = messages_.operands[0];
+    const int64_t lanes = lanes_in(block), outer_stride = operand.outer[0].stride;
     for (; begin < end; begin += kTransposedRun) {
       const int64_t stop = std::min(begin + kTransposedRun, end);
       if (lanes < kLanes) {
         std::fill(transposed + begin * kLanes, transposed + stop * kLanes, 0);
       }
       for (int64_t lane = 0; lane < lanes; lane += W) {
-        const In* x = x_ + (block * kLanes + lane) * layout_.outer_stride;
+        const In* x = StoredSlices<In>::start(operand, block * kLanes + lane);
         for (int64_t i = begin; i < stop; i += W) {
-          transpose(x + i, layout_.outer_stride, transposed + i * kLanes + lane, kLanes,
+          transpose(x + i, outer_stride, transposed + i * kLanes + lane, kLanes,
                     std::min(W, lanes - lane), std::min(W, stop - i));
         }
       }
@@ -78,7 +79,8 @@ class LastAxisSum {
 
   void sum_block(int64_t block, int64_t begin, int64_t end, const T* transposed, T* staged,
                  const Writer<Out>& writer) const {
-    const Rows rows({}, entries_, transposed, kLanes, 0, kLanes);
+    StoredSlices<T> source(messages_, transposed, kLanes, kLanes);
+    const Rows rows({}, source, kLanes);
     for (int64_t row = begin; row < end; row += kStagedRows) {
       const int64_t count = std::min(kStagedRows, end - row);
       stage(rows, segments_, row, count, staged);
@@ -104,10 +106,8 @@ class LastAxisSum {
     }
   }
 
-  const In* x_;
-  SliceLayout layout_;
+  const Messages& messages_;
   Segments segments_;
-  Entries<T> entries_;
   Destination<Out> to_;
 };
 

@@ -100,10 +100,11 @@ class Launch:
         warps: int,
         pdl: bool = False,
         asserts: bool = False,
+        fuses: bool = True,
     ) -> None:
         self._kernel = kernel
         # The error bounds count on fused multiply-adds, which Triton 3.10 does not make by default.
-        self._options = {"num_warps": warps, "launch_pdl": pdl, "enable_fp_fusion": True}
+        self._options = {"num_warps": warps, "launch_pdl": pdl, "enable_fp_fusion": fuses}
         if asserts:
             # Without `debug` Triton drops assertions. With it, it would add its own to every sum.
             self._options |= {"debug": True, "sanitize_overflow": False}
@@ -142,10 +143,12 @@ class Launch:
         self._binary = binary
 
 
-def launch_with_indices(kernel: Any, warps: int, device: int, arguments: dict[str, Any]) -> Launch:
+def launch_with_indices(
+    kernel: Any, warps: int, device: int, arguments: dict[str, Any], fuses: bool = True
+) -> Launch:
     """For a kernel that begins with `wait_for_previous_kernel`, and asserts on its indices."""
     pdl = hardware(device).has_pdl
-    return Launch(kernel, arguments | {"PDL": pdl}, warps, pdl, asserts=True)
+    return Launch(kernel, arguments | {"PDL": pdl}, warps, pdl, asserts=True, fuses=fuses)
 
 
 def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -55,6 +55,10 @@ def is_mutable(op: OpOverload) -> bool:
     return op._schema.is_mutable
 
 
+def default_arguments(op: Any) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
 def upper_bound(size: int | torch.SymInt) -> float:
     bound = size if isinstance(size, int) else size.node.shape_env.bound_sympy(size.node.expr).upper
     return int(bound) if isinstance(bound, int) or bound.is_Integer else math.inf

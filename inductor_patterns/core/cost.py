@@ -18,6 +18,7 @@ class Cost(NamedTuple):
     penalties: tuple[tuple[float, Reason], ...] = ()  # what the neighbours lose
     saves_memory: bool = False  # a large tensor is no longer stored
     elements: int | torch.SymInt = 1  # which `growth` multiplies, if they vary
+    fixes_order: bool = False  # the bits no longer depend on the order of atomic additions
 
     @property
     def gain_us(self) -> float:

@@ -33,6 +33,12 @@ def source(node: Node) -> Node:
     return node.all_input_nodes[0]
 
 
+def arguments(node: Node) -> dict[str, Any]:
+    """Of an ATen op, by name, with the defaults that the graph leaves out."""
+    defaults = compat.default_arguments(node.target)
+    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
+
+
 def before(node: Any, *targets: Any) -> Any:
     """The first node on the way back that calls none of `targets`."""
     while isinstance(node, Node) and node.target in targets:
@@ -54,6 +60,15 @@ def base(node: Node) -> Node:
 
 def is_kernel(node: Node) -> bool:
     return getattr(node.target, "namespace", None) == "fastops"
+
+
+def descendants(roots: Iterable[Node]) -> set[Node]:
+    """With the roots themselves."""
+    found = set(todo := list(roots))
+    while todo:
+        todo += (more := todo.pop().users.keys() - found)
+        found |= more
+    return found
 
 
 def results(graph: Graph) -> list[Any]:
@@ -227,13 +242,45 @@ def size(node: Node, axis: int, call: Call) -> int | Node:
 
 def count(node: Node, axes: Iterable[int], call: Call) -> int | Node:
     """The product of those sizes. A -1 in a reshape would not do where another size may be 0."""
-    product: int | Node = 1
-    for factor in (size(node, axis, call) for axis in axes):
-        if isinstance(product, int) and isinstance(factor, int):
-            product *= factor
+    return product([size(node, axis, call) for axis in axes], call)
+
+
+def product(factors: Iterable[int | Node], call: Call) -> int | Node:
+    result: int | Node = 1
+    for factor in factors:
+        if isinstance(result, int) and isinstance(factor, int):
+            result *= factor
         else:
-            product = call(operator.mul, product, factor)
-    return product
+            result = call(operator.mul, result, factor)
+    return result
+
+
+def as_argument(size: Any, call: Call, near: Node) -> int | Node:
+    """For `call`, from the earliest node of the graph of `near` that has that size."""
+    if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
+        return int(size)
+    for node in near.graph.nodes:
+        found = node.meta.get("val")
+        if isinstance(found, torch.SymInt) and found.node.expr == size.node.expr:
+            return node
+        shape = found.shape if isinstance(found, Tensor) and not is_tangent(node) else ()
+        for axis, own in enumerate(shape):
+            if isinstance(own, torch.SymInt) and own.node.expr == size.node.expr:
+                return call(aten.sym_size.int, node, axis)
+    raise LookupError(f"no node has the size {size}")
+
+
+def as_arguments(sizes: Iterable[Any], call: Call, near: Node) -> list[int | Node]:
+    return [as_argument(size, call, near) for size in sizes]
+
+
+def merged(node: Node, first: int, last: int, call: Call) -> Node:
+    """With the axes from `first` to before `last` made one."""
+    if last == first + 1:
+        return node
+    spans = [[axis] for axis in range(value(node).dim())]
+    spans[first:last] = [list(range(first, last))]
+    return call(aten.reshape.default, node, [count(node, span, call) for span in spans])
 
 
 def cast(node: Node, dtype: torch.dtype, call: Call) -> Node:
@@ -246,6 +293,10 @@ def reduce(call: Call, kernel: Any, x: Node, dim: int, like: Node, *options: Any
     return kept if value(like).dim() == value(x).dim() else call(aten.squeeze.dims, kept, [dim])
 
 
+def _detached(operand: Any) -> Any:
+    return operand.detach() if isinstance(operand, Tensor) else operand
+
+
 def inline(call: Call, function: Callable[..., Tensor], *args: Any) -> Node:
     """Adds the nodes of `function(*args)`, which is plain torch code, once decomposed."""
     inputs = [arg for arg in args if isinstance(arg, Node)]
@@ -254,7 +305,7 @@ def inline(call: Call, function: Callable[..., Tensor], *args: Any) -> Node:
         rest = iter(values)
         return function(*(next(rest) if isinstance(arg, Node) else arg for arg in args))
 
-    with compat.detect_fake_mode(fakes := [value(node).detach() for node in inputs]):  # type: ignore[union-attr]
+    with compat.detect_fake_mode(fakes := [_detached(value(node)) for node in inputs]):  # type: ignore[union-attr]
         graph = compat.fwd_only(of_inputs, fakes).graph
     added = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in graph.nodes:

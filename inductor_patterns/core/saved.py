@@ -125,6 +125,11 @@ def may_save(node: Node) -> bool:
     return stock is None or not stock.partition or stock.allows(_places(node, stock.outputs))
 
 
+def is_saved_by_stock(node: Node) -> bool:
+    stock = _current.get()
+    return bool(stock and stock.partition and node.name in stock.saved)
+
+
 def _untag_tuples(graph: Graph) -> None:
     """The partitioner cannot save a tuple, nor recompute an item without the tuple."""
     for node in graph.nodes:

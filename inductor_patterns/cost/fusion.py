@@ -22,7 +22,8 @@ from ..core.nodes import (
 _MATMULS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 _PUTS = (aten.index_put, aten._unsafe_index_put, aten._unsafe_masked_index_put_accumulate)
 _ROW_WISE = (aten.scatter_add, aten.scatter_reduce)
-_SCATTERS = (*_PUTS, *_ROW_WISE, aten.scatter, aten.index_add)
+_LEFT_TO_ATEN = (aten.index_add, aten.index_reduce)  # where they are not decomposed
+_SCATTERS = (*_PUTS, *_ROW_WISE, *_LEFT_TO_ATEN, aten.scatter)
 
 
 def calls(node: Node, packets: Sequence[object]) -> bool:
@@ -63,10 +64,10 @@ def is_opaque(node: Node) -> bool:
     target = node.target
     if not isinstance(target, compat.OpOverload):
         return node.op != "call_function" or isinstance(target, compat.HigherOrderOperator)
-    if is_scatter(node) and target is not aten.index_add.default:  # which is left only to ATen
+    if is_scatter(node) and not calls(node, _LEFT_TO_ATEN):
         return _scatters_through_aten(node)
     is_foreign = target.namespace not in ("aten", "prims")
-    return is_foreign or calls(node, (*_MATMULS, aten.index_add)) or target in compat.fallbacks
+    return is_foreign or calls(node, (*_MATMULS, *_LEFT_TO_ATEN)) or target in compat.fallbacks
 
 
 def readers(node: Node) -> Iterator[Node]:

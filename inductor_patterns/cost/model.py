@@ -9,7 +9,6 @@ of a graph together must leave its wall time within an allowance.
 """
 
 import math
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -36,6 +35,7 @@ _GPU_NOISE, _CPU_NOISE = 0.05, 0.2
 # The copy times of a GPU's 16-bit atomics, on a result within L2 and on a larger one. No table has
 # them, since no rule leaves them, but they tell how long stock's step keeps the GPU busy.
 _HALF_ATOMICS, _CACHED_RESULT = (4, 10), 24 << 20
+_ATOMICS = 2  # the least that others take
 _GROWTHS = [2**doublings for doublings in range(2, 17)]
 # From this size on, malloc maps fresh pages for every tensor.
 _ALWAYS_MAPPED = 32 << 20
@@ -100,9 +100,9 @@ class Step:
     def __init__(self, graph: Graph, device: torch.device) -> None:
         self._graph, self._device = graph, hardware(device)
         self._regions_us = self._gain_us = self._added_host_us = 0.0
+        self._around = self._time_around()
 
-    @cached_property
-    def _around(self) -> tuple[float, float]:
+    def _time_around(self) -> tuple[float, float]:
         """A low estimate of the device's and the host's time, from the calls that do not fuse."""
         device, device_us, launches, trains = self._device, 0.0, 0.0, False
         bandwidth = device.bytes_per_us
@@ -118,10 +118,10 @@ class Step:
                 device_us += repeats * (us + 2 * out / bandwidth)
                 is_new = device.is_gpu and flops and _has_varying_size(node)
                 launches += repeats * (2 + _NEW_MATMUL_LAUNCHES * bool(is_new))
-            elif is_scatter(node):  # its terms are read at the least
+            if is_scatter(node):
                 terms = example(node.all_input_nodes[-1])
                 is_slow = device.is_gpu and getattr(terms, "dtype", None) in HALF_DTYPES
-                copies = _HALF_ATOMICS[out > _CACHED_RESULT] if is_slow else 1
+                copies = _HALF_ATOMICS[out > _CACHED_RESULT] if is_slow else _ATOMICS
                 device_us += copies * likely_bytes(terms) / bandwidth
         launches += _AUTOGRAD_LAUNCHES if trains else 1
         tangents = map(example, filter(is_tangent, self._graph.find_nodes(op="placeholder")))
@@ -147,7 +147,7 @@ class Step:
         return after <= self._wall_us(device_us, host_us) * (1 + _ALLOWANCE)
 
     def _reason(self, cost: Cost) -> Reason | None:
-        if cost.saves_memory and self._can_afford(cost):
+        if (cost.saves_memory or cost.fixes_order) and self._can_afford(cost):
             return None
         if 0 < cost.stock_us <= cost.host_us:
             return reasons.TOO_SMALL

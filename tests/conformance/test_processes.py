@@ -57,6 +57,8 @@ def test_a_full_memory_raises_and_the_next_call_works(op, device):
         "index_select_backward": (x[:1], (rows, 4), 0, one),
         "embedding_backward": (x[:1], one, rows),
         "gather_scatter": (x[:1], one, one, rows),
+        **dict.fromkeys(["scatter", "scatter_max", "scatter_min"], (x[:1], one, 0, rows)),
+        "scatter_softmax": (x[:1], one, 0, rows),
         "cross_entropy": (x, many),
         "token_log_probs": (x, many),
         "linear_cross_entropy": (x, x[:2], many),

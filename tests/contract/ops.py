@@ -6,7 +6,8 @@ OPS.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pytest
 import torch
@@ -41,10 +42,10 @@ class Op:
         return getattr(torch.ops.fastops, self.name).default
 
     def __call__(self, *args):
-        return getattr(fastops, self.name, self.raw)(*self.spell(*args), **self.keywords)
+        return values(getattr(fastops, self.name, self.raw)(*self.spell(*args), **self.keywords))
 
     def call_raw(self, *args):
-        return self.raw(*self.spell(*args), **self.keywords)
+        return values(self.raw(*self.spell(*args), **self.keywords))
 
     def sample(self, shape, dim, dtype=torch.float32, device="cpu", requires_grad=False):
         args = self.arguments(lambda: 3 * torch.randn(shape, dtype=dtype, device=device), dim)
@@ -62,6 +63,11 @@ class Op:
             assert actual.is_contiguous()
         assert_accurate(actual, exact, self.scale(exact, args, dim), stock, args[0].numel())
         return actual
+
+
+def values(result):
+    """Without any winners."""
+    return result[0] if isinstance(result, tuple) else result
 
 
 def _significant_strides(x):
@@ -199,6 +205,33 @@ def _index_op(name, spell, stock, has_axis, kernels=("_index_to_csr", "_segment_
     )
 
 
+def _spell_scatter(x, dim):
+    n = x.size(dim % x.dim())
+    return x, _uneven_index(n, n // 2 + 2, x), dim, n // 2 + 2
+
+
+def _stock_scatter(x, index, dim, rows):
+    sizes = [rows if axis == dim % x.dim() else size for axis, size in enumerate(x.shape)]
+    return _stock_index_select_backward(x, sizes, dim, index)
+
+
+def _stock_extremum(reduce, x, index, dim, rows):
+    each = index.view(-1, *[1] * (x.dim() - 1 - dim % x.dim())).expand_as(x)
+    zeros = _stock_scatter(torch.zeros_like(x), index, dim, rows)
+    return zeros.scatter_reduce(dim, each, x, reduce, include_self=False)
+
+
+def _stock_scatter_softmax(x, index, dim, rows):
+    exps = (
+        x - _stock_extremum("amax", x.detach(), index, dim, rows).index_select(dim, index)
+    ).exp()
+    return exps / _stock_scatter(exps, index, dim, rows).index_select(dim, index)
+
+
+def _grouped(name, stock, kernels=("_index_to_csr", "_segment_reduce")):
+    return replace(_index_op(name, _spell_scatter, stock, True, kernels), takes_0d=False)
+
+
 def _spell_cross_entropy(x):
     classes, rows = (x.size(1), x.shape[:1] + x.shape[2:]) if x.dim() > 1 else (x.size(0), ())
     target = _uneven_index(math.prod(rows), classes, x).view(rows)
@@ -309,6 +342,17 @@ OPS = [
     ),
     _index_op("embedding_backward", _spell_embedding_backward, _stock_embedding_backward, False),
     _index_op("gather_scatter", _spell_gather_scatter, _stock_gather_scatter, False),
+    _grouped("scatter", _stock_scatter),
+    replace(_grouped("scatter_max", partial(_stock_extremum, "amax")), scale=_result_scale),
+    replace(_grouped("scatter_min", partial(_stock_extremum, "amin")), scale=_result_scale),
+    replace(
+        _grouped(
+            "scatter_softmax",
+            _stock_scatter_softmax,
+            ("_index_to_csr", "_segment_reduce", "_edge_map"),
+        ),
+        scale=_result_scale,
+    ),
     _loss(
         "cross_entropy",
         _spell_cross_entropy,

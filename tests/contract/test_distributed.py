@@ -15,7 +15,7 @@ import fastops
 from fastops._tools.profiling import kernels_run
 
 from ..helpers import assert_same
-from .ops import OPS, map_tensors, tensors
+from .ops import OPS, map_tensors, tensors, values
 
 
 def _whole(tensor):
@@ -73,7 +73,7 @@ def _check_sharded(mesh, function, args, placements, **keywords):
         return tensor if placement is None else distribute_tensor(tensor, mesh, [placement])
 
     def evaluate(args):
-        result = _whole(function(*args, **keywords))
+        result = _whole(values(function(*args, **keywords)))
         trained = [t for t in tensors(args) if t.requires_grad]
         return result, *map(_whole, torch.autograd.grad(result.sin().sum(), trained))
 

@@ -13,7 +13,7 @@ from fastops._tools.profiling import kernels_run
 
 from ..conftest import needs_gpu
 from ..helpers import DTYPES, assert_same, dtype_id
-from .ops import every_op, map_inputs, map_tensors, tensors
+from .ops import every_op, map_inputs, map_tensors, tensors, values
 from .test_values import LAYOUTS
 
 pytestmark = every_op
@@ -181,7 +181,7 @@ def test_export_names_the_public_op(op, device, strict):
 def test_tracers_see_the_public_op(op):
     args = op.sample((3, 4), 1)
     graph = make_fx(_of_tensors(op, args))(*tensors(args)).graph
-    calls = [node.target for node in graph.nodes if node.op == "call_function"]
+    calls = [node.target for node in graph.nodes if hasattr(node.target, "namespace")]
     assert [call for call in calls if call.namespace == "fastops"] == calls[-1:] == [op.raw]
 
 
@@ -195,7 +195,7 @@ def test_other_devices_get_torchs_ops(op):
     other_device = torch._C.DispatchKeySet(torch._C.DispatchKey.XLA)
 
     def call():
-        return op.raw.redispatch(other_device, *op.spell(*args), **op.keywords)
+        return values(op.raw.redispatch(other_device, *op.spell(*args), **op.keywords))
 
     assert not kernels_run(call)
     torch.testing.assert_close(call(), op.stock(*args))

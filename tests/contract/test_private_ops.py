@@ -22,6 +22,7 @@ def _valid_calls(device):
     targets = index, x[0], -100, 0.1, 1.0
     pair = torch.ones(2, dtype=torch.float64, device=device)
     rowptr, perm = ops._index_to_csr(index, 3, False, None)
+    program = "gather 0 0;edge 1;mul 0 1"
     return {
         "_softmax": (x, 1, wide, 1.0),
         "_log_softmax": (x, 1, wide, 1.0),
@@ -45,7 +46,13 @@ def _valid_calls(device):
         "_sum": (x, 0, wide),
         "_bias_grad_as": (x, 1, wide),
         "_index_to_csr": (index, 3, False, None),
-        "_segment_reduce": (x, 0, rowptr, perm, "sum", wide, index, False, x[:, :2], x[:3]),
+        "_segment_reduce": (
+            *([x, x, x[:3], x[:1]], [index], f"{program};row 2;shared 3;where 2 3 4", 0),
+            *(rowptr, perm, "sum", wide, x[:3]),
+        ),
+        "_edge_map": ([x, x], [index], program, 0, wide, wide),
+        "_scatter_gradient": (x, index, 0, 3, x[:3], x[:3], True),
+        "_scatter_softmax_gradient": (x, index, 0, 3, x),
         "_edge_dot": (cube, index, cube, index),
         "_edge_weight_gradient": (cube, index, cube, index),
         "_cross_entropy_stats": (x, 1, *targets),
@@ -76,9 +83,13 @@ def _spoiled(argument):
         if not argument.is_floating_point() and argument.is_cpu:  # a GPU would assert
             yield from (argument + 2**40, argument - 2**40, argument.flip(0))
     elif isinstance(argument, torch.dtype):
-        yield torch.int8
+        yield from (torch.int8, torch.bool, torch.float64)
     elif isinstance(argument, str):
         yield from ("max", "logsumexp", "none of them")
+    elif isinstance(argument, list) and isinstance(argument[0], torch.Tensor):
+        yield from ([], argument[:-1], argument * 2)
+        for i, item in enumerate(argument):
+            yield from ([*argument[:i], spoiled, *argument[i + 1 :]] for spoiled in _spoiled(item))
     elif isinstance(argument, list):
         yield from ([], [7] * len(argument), [-7] * len(argument))
     elif type(argument) is int:
@@ -109,26 +120,24 @@ def test_the_process_survives(device):
 
 
 _BAD_CSRS = {
-    "an empty rowptr": ([], [0, 1], 1),
-    "a rowptr that falls": ([0, 2, 1], [0, 1], 1),
-    "a rowptr beyond perm": ([0, 3], [0, 1], 1),
-    "a position out of range": ([0, 2], [0, 2], 1),
-    "a position out of range among many": ([0, 99], [*range(98), -1], 1),
-    "no heads": ([0, 2], [0, 1], 0),
+    "an empty rowptr": ([], [0, 1]),
+    "a rowptr that falls": ([0, 2, 1], [0, 1]),
+    "a rowptr beyond perm": ([0, 3], [0, 1]),
+    "a position out of range": ([0, 2], [0, 2]),
+    "a position out of range among many": ([0, 99], [*range(98), -1]),
 }
 
 
 def sum_a_bad_csr(name, device):
-    *indices, heads = _BAD_CSRS[name]
+    indices = _BAD_CSRS[name]
     rowptr, perm = (torch.tensor(values, dtype=torch.long, device=device) for values in indices)
     x = torch.ones(len(perm), 4, device=device)
-    rest = None, False, x[:, :heads], None
-    return ops._segment_reduce(x, 0, rowptr, perm, "sum", x.dtype, *rest).tolist()
+    return ops._segment_reduce([x], [], "edge 0", 0, rowptr, perm, "sum", x.dtype, None).tolist()
 
 
 @pytest.mark.parametrize("name", _BAD_CSRS)
 def test_a_bad_csr_is_named_on_the_cpu(name):
-    with pytest.raises(RuntimeError, match=r"fastops: .*(rowptr|perm|heads)"):
+    with pytest.raises(RuntimeError, match=r"fastops: .*(rowptr|perm)"):
         sum_a_bad_csr(name, "cpu")
 
 

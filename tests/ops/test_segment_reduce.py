@@ -1,42 +1,40 @@
-"""The segment driver on the reducers that it shares with the dense one."""
+"""The segment kernels: their reducers, their programs, and the layouts of their operands."""
 
 import math
 
 import pytest
 import torch
 
-from fastops._ops.index.segment import index_to_csr, segment_reduce
+from fastops._ops.index.segment import edge_map, index_to_csr, reduce_slices, segment_reduce
 
 from ..helpers import DTYPES, assert_accurate, assert_same, dtype_id
 from .test_index import INDICES
 
 _ROWS = 70
 _BY_ROW = {
-    "max": (torch.amax, -math.inf),
-    "min": (torch.amin, math.inf),
+    "sum": (torch.sum, 0),
+    "mean": (torch.mean, 0),
+    "max": (torch.amax, 0),
+    "min": (torch.amin, 0),
     "logsumexp": (torch.logsumexp, -math.inf),
 }
 
 
-def _check(reduce, x, dim, index, source=None, weight=None):
-    csr = index_to_csr(index, _ROWS, False, None)
-    actual = segment_reduce(x, dim, *csr, reduce, x.dtype, source, False, weight, None)
-    entries = x.double().movedim(dim, 0)
-    if source is not None:
-        entries = (entries[source].unflatten(1, (weight.size(1), -1)) * weight[..., None]).flatten(
-            1
-        )
-    function, empty = _BY_ROW[reduce]
-    rows = (entries[index == row] for row in range(_ROWS))
-    exact = [function(r, 0) if len(r) else r.new_full(r.shape[1:], empty) for r in rows]
-    exact = torch.stack(exact).movedim(0, dim)
-    if reduce == "logsumexp":
-        assert_accurate(actual, exact, exact.abs().nan_to_num(0, 0).clamp(min=4), terms=x.numel())
-    else:
-        assert_same(actual, exact.to(x.dtype))
+def _check(actual, messages, dim, index, reduce):
+    def by_row(function, empty, entries):
+        rows = (entries[index == row] for row in range(_ROWS))
+        results = [function(r, 0) if len(r) else r.new_full(r.shape[1:], empty) for r in rows]
+        return torch.stack(results).movedim(0, dim).reshape(actual.shape)
+
+    entries = messages.double().movedim(dim, 0)
+    exact = by_row(*_BY_ROW[reduce], entries)
+    if reduce in ("max", "min"):
+        return assert_same(actual, exact.to(actual.dtype))
+    scale = exact.abs() if reduce == "logsumexp" else by_row(*_BY_ROW[reduce], entries.abs())
+    assert_accurate(actual, exact, scale.nan_to_num(0, 0).clamp(min=4), terms=messages.numel())
 
 
-@pytest.mark.parametrize("reduce", _BY_ROW)
+@pytest.mark.parametrize("reduce", ["max", "min", "logsumexp"])
 @pytest.mark.parametrize("kind", ["zipf", "equal"])
 @pytest.mark.parametrize(
     ("shape", "dim"), [((2500, 41), 0), ((5, 1500), 1), ((30, 300), 0)], ids=str
@@ -45,14 +43,105 @@ def test_short_long_split_and_empty_rows(backend, reduce, kind, shape, dim):
     x = 3 * torch.randn(shape, device=backend.device)
     for position, special in enumerate([math.nan, math.inf, -math.inf]):
         x[position, position] = special
-    _check(reduce, x, dim, INDICES[kind](shape[dim], _ROWS).to(backend.device))
+    index = INDICES[kind](shape[dim], _ROWS).to(backend.device)
+    actual = reduce_slices(x, dim, index_to_csr(index, _ROWS, False, None), reduce)
+    _check(actual, x, dim, index, reduce)
+
+
+def _small_integers(*shape, like):
+    """Whose arithmetic is exact."""
+    return torch.randint(-3, 4, shape).to(like)
 
 
 @pytest.mark.parametrize("reduce", _BY_ROW)
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_id)
-def test_gathered_and_weighted_slices(backend, reduce, dtype):
+def test_every_kind_of_load(backend, reduce, dtype):
     backend.require(dtype)
-    x = torch.randn(9, 21, dtype=dtype, device=backend.device)
-    index, source = (INDICES["zipf"](1200, rows).to(backend.device) for rows in (_ROWS, 9))
-    weight = torch.tensor([-2, 1, 0.5]).to(x)[torch.randint(3, (1200, 3))]
-    _check(reduce, x + 8, 0, index, source, weight)
+    like, n = torch.empty(0, dtype=dtype, device=backend.device), 1200
+    index, source = (INDICES["zipf"](n, rows).to(backend.device) for rows in (_ROWS, 9))
+    x, own = _small_integers(9, 24, like=like), _small_integers(_ROWS, 3, 8, like=like.double())
+    heads, shared = _small_integers(n, 3, 1, like=like), _small_integers(1, 24, like=like.half())
+    kept, other = torch.rand(n, 24, device=like.device) < 0.7, (source.flip(0) - 9).int()
+    operands = [x, own, heads.expand(n, 3, 8), shared, kept, x.T.contiguous().T]
+    program = "gather 0 0;row 1;add 0 1;edge 2;mul 2 3;shared 3;edge 4;where 6 4 5;wrap 5 1;sub 7 8"
+    csr = index_to_csr(index, _ROWS, False, None)
+    actual = segment_reduce(operands, [source, other], program, 0, *csr, reduce, dtype, None)
+    weighted = ((x[source].view(n, 3, 8) + own[index]) * heads).flatten(1)
+    _check(actual, weighted.where(kept, shared) - x[other], 0, index, reduce)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [((), ()), ((), (3,)), ((), (2, 150)), ((5,), ()), ((2, 3), (2, 2))],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", ["zipf", "equal"])
+def test_slices_of_any_shape(backend, outer, inner, kind):
+    n, dim, like = 1100, len(outer), torch.empty(0, device=backend.device)
+    index, source = (INDICES[kind](n, rows).to(backend.device) for rows in (_ROWS, 9))
+    x, edges = (_small_integers(*outer, rows, *inner, like=like) for rows in (9, n))
+    # Every other axis broadcasts, so that none of them merge.
+    sizes = [1 if axis % 2 and axis != dim else size for axis, size in enumerate(edges.shape)]
+    weight = _small_integers(*sizes, like=like).expand_as(edges)
+    messages = [x, weight, edges], [source], "gather 0 0;edge 1;mul 0 1;edge 2;max 2 3", dim
+    expected = (x.index_select(dim, source) * weight).maximum(edges)
+    assert_same(edge_map(*messages, torch.float32, torch.float32), expected)
+    assert_same(edge_map(*messages, torch.float32, torch.bool), expected.bool())
+    csr = index_to_csr(index, _ROWS, False, None)
+    _check(segment_reduce(*messages, *csr, "sum", x.dtype, None), expected, dim, index, "sum")
+
+
+def test_entries_in_their_own_order(backend):
+    x = _small_integers(3000, 20, like=torch.empty(0, device=backend.device))
+    rowptr = torch.tensor([0, 0, 3, 2999], device=backend.device)
+    actual = segment_reduce([x], [], "edge 0;abs 0", 0, rowptr, None, "sum", x.dtype, None)
+    assert_same(actual, torch.stack([x[a:b].abs().sum(0) for a, b in [(0, 0), (0, 3), (3, 2999)]]))
+
+
+_SPECIALS = [0, -0.0, 1, -1, math.inf, -math.inf, math.nan, 1e-30, 88.5, -80, 700, 3e38]
+_INSTRUCTIONS = {
+    **{f"{name} 0": getattr(torch, name) for name in ("abs", "exp", "log", "sqrt", "tanh")},
+    **{f"{name} 0 1": getattr(torch, name) for name in ("add", "sub", "mul", "div")},
+    **{f"{name} 0 1": getattr(torch, name) for name in ("max", "min", "lt", "le", "eq")},
+    "div_rn 0 1": torch.div,
+    "float16 0": torch.Tensor.half,
+    "bfloat16 0": torch.Tensor.bfloat16,
+    "where 0 1 0": lambda a, b: torch.where(a != 0, b, a),
+    "const -inf;max 2 0": lambda a: a,
+    "const -0.0;div 0 2": lambda a: a / -0.0,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=dtype_id)
+@pytest.mark.parametrize("line", _INSTRUCTIONS)
+def test_every_instruction_as_torch(backend, line, dtype):
+    if line == "bfloat16 0":
+        backend.require(torch.bfloat16)
+    numbers = torch.cat([torch.tensor(_SPECIALS), 3 * torch.randn(20)]).to(backend.device, dtype)
+    a, b = (side.contiguous() for side in torch.meshgrid(numbers, numbers, indexing="ij"))
+    actual = edge_map([a, b], [], f"edge 0;edge 1;{line}", 0, dtype, dtype)
+    expected = _INSTRUCTIONS[line](*(a, b)[: 1 + (" 1" in line)]).to(dtype)
+    # A GPU's exponential, like Inductor's, has the error of rounding its argument.
+    rtol = torch.finfo(dtype).eps * (100 if line == "exp 0" and backend.name != "cpu" else 4)
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=1e-37, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "",
+        "edge 1",
+        "edge -1",
+        "edge 0;edge 0",
+        "const 1",
+        "gather 0 0",
+        "edge 0;add 0 1",
+        "edge 0;add 0",
+        "edge 0;abs 0 0",
+        "edge 0;__import__('os') 0",
+        "row 0",
+    ],
+)
+def test_a_bad_program_raises(backend, program):
+    with pytest.raises(RuntimeError, match="fastops: "):
+        edge_map([torch.ones(3, device=backend.device)], [], program, 0, *[torch.float32] * 2)

@@ -29,6 +29,10 @@ def _define(schema: str, *tags: torch.Tag) -> tuple[str, Any]:
     return name, getattr(torch.ops.fastops, name).default
 
 
+def _first_tensor(argument: Tensor | list[Tensor]) -> Tensor:
+    return argument[0] if isinstance(argument, list) else argument
+
+
 def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     """Returns the function by which `Operator.run` calls the kernel.
 
@@ -42,15 +46,16 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callabl
     def load() -> Callable[..., Any]:
         return getattr(importlib.import_module(f"fastops._triton.ops.{family}"), name[1:])
 
-    def on_cuda(x: Tensor, *args: Any) -> Any:
+    def on_cuda(*args: Any) -> Any:
         # A launch takes bare pointers, and would read those of another device.
-        device = x.get_device()
+        device = (x := _first_tensor(args[0])).get_device()
         for arg in args:
-            if isinstance(arg, Tensor) and arg.get_device() != device:
-                raise RuntimeError(f"fastops: tensors are on both {x.device} and {arg.device}")
+            for item in arg if type(arg) is list else (arg,):
+                if isinstance(item, Tensor) and item.get_device() != device:
+                    raise RuntimeError(f"fastops: tensors are on both {x.device} and {item.device}")
         if x.is_cuda and not _gpu.has_kernels(device):
             raise NotImplementedError(f"fastops: {name} cannot run on {x.device}")
-        return load()(x, *args)
+        return load()(*args)
 
     TRITON_KERNELS[name] = on_cuda
     _LIBRARY.impl(name, on_cuda, "CUDA")
@@ -58,11 +63,11 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callabl
     label, on_cpu = f"fastops::{name}", _compat.without_wrapper(op)
 
     # A trip through the dispatcher and back to Python costs as much as a kernel launch.
-    def call(x: Tensor, *args: Any) -> Any:
-        if x.is_cuda and type(x) in (Tensor, torch.nn.Parameter):
+    def call(*args: Any) -> Any:
+        if (x := _first_tensor(args[0])).is_cuda and type(x) in (Tensor, torch.nn.Parameter):
             with _compat.record_function(label):
-                return on_cuda(x, *args)
-        return on_cpu(x, *args)
+                return on_cuda(*args)
+        return on_cpu(*args)
 
     return call
 
@@ -91,7 +96,9 @@ class _RefuseTangents(torch.autograd.Function):
 
 
 class Operator:
-    """An op whose first argument is a tensor and whose result is one. Constructing registers it.
+    """An op whose first argument is a tensor. Constructing registers it.
+
+    Its result is a tensor, or a pair of one shape whose second member has no gradient.
 
     `has_kernel`, `autocast`, `batched`, `axes` and `check` take all the arguments of the schema.
     The other methods take those that `check` returns.
@@ -117,7 +124,7 @@ class Operator:
 
     def __init__(self, schema: str, *tags: torch.Tag) -> None:
         self.name, self.op = _define(schema, *tags)
-        arguments = torch.parse_schema(schema).arguments
+        arguments, results = (parsed := torch.parse_schema(schema)).arguments, len(parsed.returns)
         self.names = [argument.name for argument in arguments]
         self._defaults = tuple(argument.default_value for argument in arguments)
         self._parameters = tuple(Parameter(self.name, argument) for argument in arguments)
@@ -132,7 +139,7 @@ class Operator:
         torch.library.register_fake(self.op, self._on_fake, lib=_LIBRARY)
         torch.library.register_vmap(self.op, self._on_vmap, lib=_LIBRARY)
         if hasattr(self, "axes"):
-            sharding.register(self.op, lambda *args: self.axes(*self._complete(args)))
+            sharding.register(self.op, results, lambda *args: self.axes(*self._complete(args)))
         self._function = self._autograd_function()
         OPERATORS.append(self)
 
@@ -186,7 +193,7 @@ class Operator:
         grads = iter(torch.autograd.grad(result, leaves, grad, **options))
         return tuple(next(grads) if t else None for t in trains)
 
-    def __call__(self, *args: Any) -> Tensor:
+    def __call__(self, *args: Any) -> Any:
         """What a public function calls. The dispatcher would be half the cost of a small call."""
         if not torch.compiler.is_compiling() and self._can_skip_dispatcher(args):
             return (self.run if self._runs_kernel(*args) else self.reference)(*self.check(*args))
@@ -218,8 +225,9 @@ class Operator:
             )
         )
 
-    def on_dtensors(self, *args: Any) -> Tensor:
-        return sharding.completed(self.op(*sharding.as_dtensors(args)))
+    def on_dtensors(self, *args: Any) -> Any:
+        result = self.op(*sharding.as_dtensors(args))
+        return result if isinstance(result, tuple) else sharding.completed(result)
 
     def _runs_kernel(self, x: Tensor, *args: Any) -> bool:
         return self.has_kernel(x, *args) and (not x.is_cuda or _gpu.has_kernels(x.get_device()))
@@ -269,7 +277,7 @@ class Operator:
         return _RefuseTangents.apply(self.op, keyset, *args)
 
     def _autograd_function(self) -> Any:
-        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
             grads = (None, *self.backward(ctx, grad))
             return grads + (None,) * (len(ctx.needs_input_grad) - len(grads))
 

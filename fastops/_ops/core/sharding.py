@@ -21,7 +21,9 @@ Axes = tuple[dict[int, Labels], Labels]
 _DTENSOR = "torch.distributed.tensor"
 
 
-def _strategies(axes: Callable[..., Axes], *args: Any) -> list[tuple[list[Any], list[Any]]]:
+def _strategies(
+    results: int, axes: Callable[..., Axes], *args: Any
+) -> list[tuple[list[Any], list[Any]]]:
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     def placement(label: Any, labels: Labels, otherwise: Any) -> Any:
@@ -36,7 +38,7 @@ def _strategies(axes: Callable[..., Axes], *args: Any) -> list[tuple[list[Any], 
     inputs, result = axes(*args)
     return [
         (
-            [placement(label, result, Partial())],
+            [placement(label, result, Partial())] * results,
             [
                 placement(label, inputs.get(i, []), Replicate()) if hasattr(arg, "ndim") else None
                 for i, arg in enumerate(args)
@@ -55,17 +57,17 @@ def _register_all(dtensor: Any) -> None:
     except (AttributeError, ImportError):
         return  # DTensor then refuses our ops by name
     while _pending:
-        op, axes = _pending.pop()
-        register_sharding(op)(functools.partial(_strategies, axes))
+        op, strategies = _pending.pop()
+        register_sharding(op)(strategies)
         keys[op] = key
 
 
-_pending: list[tuple[Any, Callable[..., Axes]]] = []
+_pending: list[tuple[Any, Callable[..., Any]]] = []
 when_imported(_DTENSOR, _register_all)
 
 
-def register(op: Any, axes: Callable[..., Axes]) -> None:
-    _pending.append((op, axes))
+def register(op: Any, results: int, axes: Callable[..., Axes]) -> None:
+    _pending.append((op, functools.partial(_strategies, results, axes)))
     if _DTENSOR in sys.modules:
         _register_all(sys.modules[_DTENSOR])
 

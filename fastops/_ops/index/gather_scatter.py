@@ -104,12 +104,13 @@ class _GatherScatter(Operator):
         return x.new_empty(resized(x, 0, rows), dtype=self._dtype(x, weight))
 
     def run(self, x: Tensor, src: Tensor, dst: Tensor, rows: int, weight: Tensor | None) -> Tensor:
-        dtype = self._dtype(x, weight)
-        x = x.double() if dtype == torch.float64 else x
+        operands, program = [x], "gather 0 0"
         if weight is not None:
-            weight = weight.reshape(weight.size(0), math.prod(weight.shape[1:]))
+            heads = weight.view(*weight.shape, *[1] * (x.dim() - weight.dim()))
+            operands, program = [x, heads.expand(-1, *x.shape[1:])], f"{program};edge 1;mul 0 1"
         csr = segment.index_to_csr(as_vector(dst), rows, False, None)
-        return segment.segment_reduce(x, 0, *csr, "sum", dtype, as_vector(src), False, weight, None)
+        rest = "sum", self._dtype(x, weight), None
+        return segment.segment_reduce(operands, [as_vector(src)], program, 0, *csr, *rest)
 
     def reference(
         self, x: Tensor, src: Tensor, dst: Tensor, rows: int, weight: Tensor | None

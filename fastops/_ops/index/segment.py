@@ -1,13 +1,36 @@
-"""The two kernels under every op that adds by index, and the checks of an index vector."""
+"""The kernels under every op that reduces by index, and the checks of an index vector.
+
+The kernels compute a *message* for each position e of the index, by a *program*. That is text,
+such as `gather 0 0;edge 1;mul 0 1`, in which each instruction names earlier ones by number and
+the last gives the message. Each operand is loaded once, as slices along `dim`:
+
+    edge i       slice e of operand i
+    gather i j   its slice `indices[j][e]`; with `wrap i j`, a negative index counts from the end
+    row i        its slice of the row that e is reduced into
+    shared i     its only slice
+
+The other instructions are `const` with a number, and these, for which true is 1 and false is 0:
+
+    of one       abs exp log sqrt tanh, and float16 and bfloat16, which round
+    of two       add sub mul max min lt le eq, div_rn, and div, which a GPU may miss by 2 ulp
+    of three     where
+
+The slices of all operands have as many elements before `dim`, and as many after it; a stride of 0
+broadcasts. The result has the shape of the first operand, but along `dim`. Arithmetic is in
+float32, or in float64 for such a result. There are at most three indices, and the operands of each
+have as many slices.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.registry import define_kernel
+
+_MESSAGES = "Tensor[] operands, Tensor[] indices, str program, int dim"
 
 
 def resized(x: Tensor, dim: int, size: int) -> list[int]:
@@ -18,6 +41,19 @@ def _empty_csr(index: Tensor, rows: int, *_: Any) -> tuple[Tensor, ...]:
     return tuple(index.new_empty(n, dtype=torch.int64) for n in (rows + 1, index.size(0)))
 
 
+def _empty_rows(operands: list[Tensor], _: Any, program: str, dim: int, *rest: Any) -> Tensor:
+    rowptr, _, _, dtype, _ = rest
+    return operands[0].new_empty(resized(operands[0], dim, rowptr.size(0) - 1), dtype=dtype)
+
+
+def _empty_messages(
+    operands: list[Tensor], indices: list[Tensor], program: str, dim: int, *dtypes: torch.dtype
+) -> Tensor:
+    edges = (operands[int(line[5:])] for line in program.split(";") if line.startswith("edge "))
+    entries = indices[0].size(0) if indices else next(edges).size(dim)
+    return operands[0].new_empty(resized(operands[0], dim, entries), dtype=dtypes[1])
+
+
 # The positions that name row r are `perm[rowptr[r]:rowptr[r + 1]]`, rising. Those whose index is
 # `skip` belong to no row. With `wraps`, a negative index counts from the end.
 index_to_csr = define_kernel(
@@ -25,17 +61,22 @@ index_to_csr = define_kernel(
     "_index_to_csr(Tensor index, SymInt rows, bool wraps, int? skip) -> (Tensor, Tensor)",
     _empty_csr,
 )
-# `reduce` is sum, mean, max, min or logsumexp. Position e stands for slice e of x, or for slice
-# `source[e]`, which `wraps` applies to. `weight` is positions by heads, and a head is an equal
-# share of the slice. A sum or a mean may change the dtype, and may be added to `base`.
+# `reduce` is sum, mean, max, min or logsumexp. An empty row is -inf for the last, and else 0.
+# No `perm` stands for the entries in their own order. A sum or a mean may be added to `base`.
 segment_reduce = define_kernel(
     "index",
-    "_segment_reduce(Tensor x, int dim, Tensor rowptr, Tensor perm, str reduce, ScalarType dtype, "
-    "Tensor? source, bool wraps, Tensor? weight, Tensor? base) -> Tensor",
-    lambda x, dim, rowptr, perm, reduce, dtype, *_: x.new_empty(
-        resized(x, dim, rowptr.size(0) - 1), dtype=dtype
-    ),
+    f"_segment_reduce({_MESSAGES}, Tensor rowptr, Tensor? perm, str reduce, ScalarType dtype, "
+    "Tensor? base) -> Tensor",
+    _empty_rows,
 )
+# It stores the messages, as `dtype`, which may be bool. `math` is float32 or float64.
+edge_map = define_kernel(
+    "index", f"_edge_map({_MESSAGES}, ScalarType math, ScalarType dtype) -> Tensor", _empty_messages
+)
+
+
+def reduce_slices(x: Tensor, dim: int, csr: Sequence[Tensor], reduce: str = "sum") -> Tensor:
+    return segment_reduce([x], [], "edge 0", dim, *csr, reduce, x.dtype, None)
 
 
 def check_index(op: str, name: str, index: Tensor, device: torch.device, vector: bool) -> None:
@@ -70,10 +111,13 @@ def naming_bad_indices(*lists: tuple[Tensor, int]) -> Iterator[None]:
 
 def map_batch(
     shared: Callable[..., Tensor], each: Callable[[int], Tensor], *indices: Tensor
-) -> Tensor:
+) -> Any:
     """For vmap: `shared(*indices)` if all examples have the same, and else `each(example)`."""
     if indices[0].size(0) == 0:
         return shared(*(index.new_zeros(index.shape[1:]) for index in indices))
     if all(index.stride(0) == 0 for index in indices):
         return shared(*(index[0] for index in indices))
-    return torch.stack([each(example) for example in range(indices[0].size(0))])
+    results: Any = [each(example) for example in range(indices[0].size(0))]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results)
+    return tuple(map(torch.stack, zip(*results, strict=True)))

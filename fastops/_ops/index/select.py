@@ -25,7 +25,7 @@ def _sum_by_index(
     x: Tensor, dim: int, index: Tensor, rows: int, skip: int | None = None, reduce: str = "sum"
 ) -> Tensor:
     csr = segment.index_to_csr(as_vector(index), rows, False, skip)
-    return segment.segment_reduce(x, dim, *csr, reduce, x.dtype, None, False, None, None)
+    return segment.reduce_slices(x, dim, csr, reduce)
 
 
 class _IndexSelect(Operator):

@@ -64,11 +64,11 @@ def _machine(device: str) -> dict[str, Any]:
     few, many = (partial(torch.compile(_sines, dynamic=False), tensors[:n]) for n in (4, 20))
     x, index = tensors[0], torch.randint(16, (100_000 if on_gpu else 100,), device=device)
     csr = _kernels._index_to_csr.default(index[:100], 16, False, None)
-    rest = "sum", x.dtype, index[:100], False, None, None
+    gathered = [x], [index[:100]], "gather 0 0", 0
     calls = {
         "aten": partial(torch.mm, x, x.T),
         "dense": partial(_kernels._softmax.default, x, 1, x.dtype, 1.0),
-        "segment": partial(_kernels._segment_reduce.default, x, 0, *csr, *rest),
+        "segment": partial(_kernels._segment_reduce.default, *gathered, *csr, "sum", x.dtype, None),
         "sort": partial(
             _kernels._index_to_csr.default, index, 20_000 if on_gpu else 16, False, None
         ),

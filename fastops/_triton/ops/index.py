@@ -16,9 +16,10 @@ from ..launcher import (
     wait_for_previous_kernel,
 )
 from ..segment.csr import index_to_csr
+from ..segment.edge_map import edge_map
 from ..segment.plan import segment_reduce
 
-__all__ = ["edge_dot", "index_to_csr", "segment_reduce"]
+__all__ = ["edge_dot", "edge_map", "index_to_csr", "segment_reduce"]
 
 
 @triton.jit(do_not_specialize=["a_index", "b_index", "dots", "a_rows", "b_rows"])

@@ -1,6 +1,6 @@
-"""The kernels that reduce the slices of each segment into one row of the result.
+"""The kernels that reduce the messages of each segment into one row of the result.
 
-A column is one element of a slice. A program has a tile of columns, and `ROWS` slots. A row
+A column is one element of a message. A program has a tile of columns, and `ROWS` slots. A row
 
 - takes one slot if it is short, and walks its entries side by side with its neighbours;
 - takes all the slots if it is far longer than its neighbours; or
@@ -19,22 +19,11 @@ from ..launcher import Constants, wait_for_previous_kernel
 from ..math import divide
 from ..reducer import Params, init, merge_along, merge_in_loop, update
 from ..summation import corrected
+from . import messages
+from .program import Program
 
-# Counts change from call to call, and with them where a row of `edge_index` starts.
-_VARYING = [
-    "rows",
-    "n",
-    "chunks",
-    "chunk",
-    "tasks",
-    "entries",
-    "rowptr",
-    "perm",
-    "source",
-    "weight",
-]
-# The indices that a program of each kernel checks at a time.
-_CHECKED = tl.constexpr(128)
+_VARYING = [*messages.VARYING, "rows", "chunks", "chunk", "tasks", "entries", "rowptr", "perm"]
+# The indices that a program of `merge_chunks` checks at a time.
 CHECKED_IN_MERGE = tl.constexpr(1024)
 
 
@@ -48,12 +37,13 @@ class Config(Constants):
     ROWS_FIRST: bool  # neighbouring programs share their columns, and not their rows
     ROW_AXIS: int  # where it sees no contiguous axis, Triton lays threads along axis 0
     VECTOR: int
-    WRAPS: bool
     MEAN: bool
+    EMPTY_IS_ZERO: bool
     MERGE_CHECKS: bool  # `merge_chunks` checks the CSR, while it waits for the chunks
     MATH: tl.dtype
     PRECISE: bool  # the entries have more than 16 bits
     INDEX: tl.dtype
+    PROGRAM: Program | None  # which `merge_chunks` does without
 
 
 @triton.jit
@@ -91,40 +81,40 @@ def _split(column, inner):
 
 @triton.jit
 def _reduce_slots(
-    inputs, begin, end, longest, STEP: tl.constexpr, OP: tl.constexpr, K: tl.constexpr
+    inputs, row, begin, end, longest, STEP: tl.constexpr, OP: tl.constexpr, K: tl.constexpr
 ):
-    """For each slot, the state of every `STEP`th entry from `begin` to `end`."""
-    x, x_stride, n, perm, source, source_stride, weight, weight_stride, in_columns = inputs
+    """For each slot, the state of every `STEP`th entry of `row` from `begin` to `end`."""
+    operands, indices, perm, in_columns = inputs
     UNROLL: tl.constexpr = K.UNROLL
     PRECISE: tl.constexpr = K.PRECISE
+    P: tl.constexpr = K.PROGRAM
     row_max, row_sum, error = init((begin + in_columns).shape, K.MATH)
+    fixed = messages.load_fixed(operands, row, begin < end, P)
     for done in range(0, longest, UNROLL * STEP):
         # Each kind of load is issued for all the entries before the next kind needs it.
-        masks, positions, slices, tiles = (), (), (), ()
+        masks, positions, slices, loaded, tiles = (), (), (), (), ()
         for i in tl.static_range(UNROLL):
             at = begin + (done + i * STEP)
             masks += (at < end,)
-            positions += (tl.load(perm + at, masks[i], 0).to(K.INDEX),)
+            positions += (at if perm is None else tl.load(perm + at, masks[i], 0).to(K.INDEX),)
         for i in tl.static_range(UNROLL):
-            if source is None:
-                slices += ((positions[i], masks[i]),)
-            else:
-                index = tl.load(source + positions[i] * source_stride, masks[i], 0)
-                slices += (as_row(index.to(K.INDEX), masks[i], n, K.WRAPS),)
+            slices += (messages.find_slices(indices, positions[i], masks[i], P),)
         for i in tl.static_range(UNROLL):
-            row, exists = slices[i]
-            value = tl.load(x + row * x_stride, exists & in_columns, OP.pad).to(K.MATH)
-            if weight is not None:
-                value *= tl.load(weight + positions[i] * weight_stride, masks[i], 1).to(K.MATH)
+            loaded += (
+                messages.load_operands(operands, fixed, positions[i], masks[i], slices[i], P),
+            )
+        for i in tl.static_range(UNROLL):
+            value = tl.where(masks[i], messages.evaluate(loaded[i], P), OP.pad)
+            value = tl.broadcast_to(value, row_sum.shape)
             tiles += ((value, value),)
         row_max, row_sum, error = update((row_max, row_sum, error), tiles, PRECISE, _params(K), OP)
     return row_max, row_sum, error
 
 
 @triton.jit
-def _reduce_with_all_slots(inputs, begin, end, OP: tl.constexpr, K: tl.constexpr):
-    begin, end = begin.to(K.INDEX), end.to(K.INDEX)
-    state = _reduce_slots(inputs, begin + _slots(K.ROWS, K), end, end - begin, K.ROWS, OP, K)
+def _reduce_with_all_slots(inputs, row, begin, end, OP: tl.constexpr, K: tl.constexpr):
+    row, begin, end = row.to(K.INDEX), begin.to(K.INDEX), end.to(K.INDEX)
+    state = _reduce_slots(inputs, row, begin + _slots(K.ROWS, K), end, end - begin, K.ROWS, OP, K)
     return merge_along(state, K.ROW_AXIS, K.PRECISE, _params(K), OP)
 
 
@@ -135,6 +125,8 @@ def _store_rows(result, column, row, mask, state, length, OP: tl.constexpr, K: t
     value = OP.finalize(state[0], state[1], _params(K), OP)
     if K.MEAN:
         value = divide(value, tl.maximum(length, 1).to(K.MATH))
+    if K.EMPTY_IS_ZERO:
+        value = tl.where(length > 0, value, 0.0)
     outer, within = _split(column, inner)
     offset = (outer * rows + row) * (columns if inner is None else inner) + within
     if base is not None:
@@ -165,13 +157,13 @@ def _reduce_rows(
         long_row = tl.min(tl.where(is_long, row, NONE))
         while long_row != NONE:
             start, count = _extents(rowptr, long_row, True, K)
-            whole = _reduce_with_all_slots(inputs, start, start + count, OP, K)
+            whole = _reduce_with_all_slots(inputs, long_row, start, start + count, OP, K)
             _store_rows(result, column, long_row, True, whole, count, OP, K)
             long_row = tl.min(tl.where(is_long & (row > long_row), row, NONE))
         mask &= ~is_long
         length = tl.where(mask, length, 0)
         longest = tl.max(length)
-    row_max, row_sum, error = _reduce_slots(inputs, begin, begin + length, longest, 1, OP, K)
+    row_max, row_sum, error = _reduce_slots(inputs, row, begin, begin + length, longest, 1, OP, K)
     row_sum = corrected(row_sum, error) if K.PRECISE else row_sum
     _store_rows(result, column, row, mask, (row_max, row_sum), length, OP, K)
 
@@ -202,32 +194,17 @@ def _reduce_sparse_rows(
 
 
 @triton.jit
-def _check_sources(source, stride, entries, n, task, tasks, K: tl.constexpr):
-    """A task's share. To check on the way, Triton would walk the entries a second time."""
-    for first in range(task.to(tl.int64) * _CHECKED, entries, tasks.to(tl.int64) * _CHECKED):
-        position = first + tl.arange(0, _CHECKED)
-        mask = position < entries
-        _, exists = as_row(tl.load(source + position * stride, mask, 0), mask, n, K.WRAPS)
-        assert_in_range(exists == mask)
-
-
-@triton.jit
 def _check_csr(rowptr, perm, rows, entries, BLOCK: tl.constexpr):
     """A program's share."""
     task, tasks = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     for first in range(task * BLOCK, tl.maximum(rows, entries), tasks * BLOCK):
         i = first + tl.arange(0, BLOCK)
-        _, exists = as_row(tl.load(perm + i, i < entries, 0), i < entries, entries, False)
+        position = i if perm is None else tl.load(perm + i, i < entries, 0)
+        _, exists = as_row(position, i < entries, entries, False)
         begin, end = tl.load(rowptr + i, i < rows, 0), tl.load(rowptr + i + 1, i < rows, 0)
         assert_in_range(
             (exists == (i < entries)) & (begin >= 0) & (begin <= end) & (end <= entries)
         )
-
-
-@triton.jit
-def _aligned(size, K: tl.constexpr):
-    """Changes nothing, but shows the compiler the alignment."""
-    return size // K.VECTOR * K.VECTOR
 
 
 @triton.jit
@@ -238,9 +215,9 @@ def _partial(partials, chunk, column, columns, OP: tl.constexpr):
 
 @triton.jit(do_not_specialize=_VARYING)
 def reduce_segments(
-    x, rowptr, perm, source, weight, base, out, partials,
-    rows, n, entries, chunks, tasks, chunk, columns, inner, x_strides, source_stride,
-    weight_strides, head_width, OP: tl.constexpr, K: tl.constexpr, PDL: tl.constexpr,
+    operands, index_0, index_1, index_2, rowptr, perm, base, out, partials,
+    n_0, n_1, n_2, rows, entries, chunks, tasks, chunk, columns, inner, layouts, index_strides,
+    OP: tl.constexpr, K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Of the `tasks` for each tile of columns, the first `chunks` are for split rows."""
     wait_for_previous_kernel(PDL)
@@ -251,27 +228,23 @@ def reduce_segments(
         tile, task = tl.program_id(0) % tiles, tl.program_id(0) // tiles
     task = task.to(K.INDEX)
     column = tile.to(K.INDEX) * K.COLUMNS + tl.expand_dims(tl.arange(0, K.COLUMNS), K.ROW_AXIS)
-    columns = _aligned(columns, K)
+    columns = messages.aligned(columns, K.VECTOR)
     if inner is not None:
-        inner = _aligned(inner, K)
-    outer, within = _split(column, inner)
-    x += outer * _aligned(x_strides[0], K) + within * x_strides[2]
-    if head_width is not None:
-        # Weights are read for the columns beyond the last too.
-        weight += tl.minimum(within // head_width, (columns - 1) // head_width) * weight_strides[1]
-    inputs = (
-        x, _aligned(x_strides[1], K), n, perm, source, source_stride, weight, weight_strides[0],
-        column < columns,
-    )  # fmt: skip
+        inner = messages.aligned(inner, K.VECTOR)
+    P: tl.constexpr = K.PROGRAM
+    located = messages.locate(operands, layouts, column, column < columns, P)
+    indices = messages.gather_by((index_0, index_1, index_2), index_strides, (n_0, n_1, n_2), P)
+    inputs = located, indices, perm, column < columns
     result = out, base, rows, columns, inner
 
     if task < chunks:
         if partials is not None:
             cut = task * chunk
-            start, stop, _ = _row_at(rowptr, rows, cut)
+            start, stop, split_row = _row_at(rowptr, rows, cut)
             if stop - start > chunk:
                 first = tl.where(cut - start < chunk, start, cut)
-                state = _reduce_with_all_slots(inputs, first, tl.minimum(stop, cut + chunk), OP, K)
+                last = tl.minimum(stop, cut + chunk)
+                state = _reduce_with_all_slots(inputs, split_row, first, last, OP, K)
                 to = _partial(partials, task, column, columns, OP)
                 tl.store(to, state[1], column < columns)
                 if OP.key is not None:
@@ -283,11 +256,10 @@ def reduce_segments(
         for done in range(0, K.SPAN, K.ROWS):
             row = (task - chunks) * K.SPAN + done + _slots(K.ROWS, K)
             _reduce_rows(inputs, result, column, rowptr, chunk, row, row < rows, OP, K)
-    if source is not None:  # noqa: SIM102  (the first test is the compiler's)
-        if tile == 0:
-            _check_sources(source, source_stride, entries, n, task, tasks, K)
+    if tile == 0:
+        messages.check_indices(indices, entries, task, tasks, P)
     if not K.MERGE_CHECKS:
-        _check_csr(rowptr, perm, rows, entries, _CHECKED)
+        _check_csr(rowptr, perm, rows, entries, messages.CHECKED)
 
 
 @triton.jit
@@ -319,9 +291,9 @@ def merge_chunks(
     """One program for each chunk and tile of columns, of which few have work."""
     NARROW: tl.constexpr = min(8, K.COLUMNS)
     SHARES: tl.constexpr = K.COLUMNS // NARROW
-    columns = _aligned(columns, K)
+    columns = messages.aligned(columns, K.VECTOR)
     if inner is not None:
-        inner = _aligned(inner, K)
+        inner = messages.aligned(inner, K.VECTOR)
     result, tiles = (out, base, rows, columns, inner), tl.cdiv(columns, K.COLUMNS)
     own = (tl.program_id(0) // tiles).to(K.INDEX)
     column = (tl.program_id(0) % tiles).to(K.INDEX) * K.COLUMNS

@@ -1,7 +1,7 @@
 """Plans the launches of a segment reduction once for each layout, whatever its counts."""
 
 import functools
-import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import launcher
-from ..checks import check_dim, require
-from ..launcher import VECTOR_BYTES, WARP, cdiv, launch_with_indices, next_power_of_2, rounded_up
-from ..layout import Strides, merge_axes
+from ..checks import require
+from ..launcher import VECTOR_BYTES, WARP, cdiv, launch_with_indices, next_power_of_2
 from ..reducer import LOGSUMEXP, MAX, MIN, SUM, for_result
-from . import kernel
+from . import kernel, program
+from .program import planned
 
 _REDUCERS = {"sum": SUM, "mean": SUM, "max": MAX, "min": MIN, "logsumexp": LOGSUMEXP}
 
@@ -77,166 +77,116 @@ def _is_across_rows(outer: int, inner: int) -> bool:
 class _Plan(NamedTuple):
     reduce_segments: launcher.Launch
     merge_chunks: launcher.Launch | None
+    program: program.Program
     chunk: int
     span: int
     tiles: int  # of columns
     partials: int  # elements of scratch for each chunk
 
 
-class _Operand(NamedTuple):
-    """What a plan depends on. A count is `rounded_up`."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-
-def _check(operands: tuple[Any, ...], dim: int, reduce: str, dtype: torch.dtype) -> None:
-    x, source, weight, has_base = operands
-    require(reduce in _REDUCERS, f"unknown reduction {reduce}")
-    is_plain = not has_base and dtype == x.dtype
-    require(_REDUCERS[reduce] is SUM or is_plain, "only a sum takes a base or another dtype")
-    require(not source or source.dtype in (torch.int32, torch.int64), "source must hold indices")
-    inner, heads = math.prod(x.shape[dim + 1 :]), weight.shape[1] if weight else 1
-    require(heads > 0 and inner % heads == 0, f"{inner} elements cannot have {heads} heads")
-
-
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    described: tuple[Any, ...],  # x, source and weight
-    misalignments: tuple[int, int | None],  # of x and of any base
+    described: tuple[Any, Any],  # the operands and the indices
+    text: str,
+    dim: int,
     rows: int,
     entries: int,
-    dim: int,
-    dtype: torch.dtype,
-    wraps: bool,
     reduce: str,
+    dtype: torch.dtype,
+    base_misalignment: int | None,
+    has_perm: bool,
     device: int,
-) -> _Plan | None:
-    x, source, weight = (operand and _Operand(*operand) for operand in described)
-    _check((x, source, weight, misalignments[1] is not None), dim, reduce, dtype)
-    op = for_result(_REDUCERS[reduce], dtype.itemsize)
-    sides = [
-        merge_axes(x.shape[side], [x.strides[side]]) or [(1, [0])]
-        for side in (slice(dim), slice(dim + 1, None))
-    ]
-    if any(len(side) > 1 for side in sides):
-        return None
-    (outer, [outer_stride]), (inner, [inner_stride]) = (side[0] for side in sides)
-    columns, strides = outer * inner, Strides(outer_stride, x.strides[dim], inner_stride)
-    is_aligned = inner_stride == 1 and not misalignments[0]
-    widest = VECTOR_BYTES // x.dtype.itemsize if is_aligned else 1
-    vector = math.gcd(widest, inner, strides.outer, strides.axis)
-
-    cores = launcher.hardware(device).multiprocessors
-    tile = choose(Work(outer, rows, inner, entries, x.dtype.itemsize, vector, bool(source), cores))
+) -> _Plan:
+    require(reduce in _REDUCERS, f"unknown reduction {reduce}")
+    require(_REDUCERS[reduce] is SUM or base_misalignment is None, "only a sum takes a base")
+    require(dtype.is_floating_point and dtype.itemsize > 1, f"no kernel to {dtype}")
+    op, bound = (
+        for_result(_REDUCERS[reduce], dtype.itemsize),
+        program.bind(text, *described, dim, dtype),
+    )
+    outer, inner, vector = bound.outer, bound.inner, bound.program.VECTOR
+    columns, cores = outer * inner, launcher.hardware(device).multiprocessors
+    gathers = bool(described[1])
+    work = Work(outer, rows, inner, entries, bound.itemsize, vector, gathers, cores)
+    tile = choose(work)
     tiles = cdiv(columns, tile.columns)
     most_chunks = cdiv(tile.chunks * cores, tiles)
     chunk = max(cdiv(entries, most_chunks), 8 * tile.unroll, 32)
     chunks = cdiv(entries, chunk) if entries > chunk else 0
 
-    extents = [
-        max(rows + tile.span, chunks + 256) * (columns + tile.columns) * (2 if op.key else 1),
-        entries,
-        x.shape[dim],
-    ]
-    for operand in filter(None, (x, source, weight)):
-        extents.append(sum(map(math.prod, zip(operand.shape, operand.strides, strict=True))))
+    partials = columns * (2 if op.key else 1)
+    written = max(rows + tile.span, chunks + 256) * (columns + tile.columns) * (2 if op.key else 1)
     constants = kernel.Config(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         SPAN=tile.span,
-        UNROLL=tile.unroll,
+        # As many loads are in flight, and need registers, whatever the number of operands.
+        UNROLL=max(tile.unroll // next_power_of_2(max(bound.wide_loads, 1)), 1),
         SPARSE=tile.sparse,
         ROWS_FIRST=tile.rows_first,
         ROW_AXIS=0 if _is_across_rows(outer, inner) else 1,
         VECTOR=vector,
-        WRAPS=wraps,
         MEAN=reduce == "mean",
+        EMPTY_IS_ZERO=reduce in ("max", "min"),
         MERGE_CHECKS=max(rows, entries) < chunks * tiles * kernel.CHECKED_IN_MERGE.value,
-        MATH=tl.float64 if dtype == torch.float64 else tl.float32,
-        PRECISE=x.dtype.itemsize > 2,
-        INDEX=tl.int32 if max(extents) < 2**30 else tl.int64,
+        MATH=bound.program.MATH,
+        PRECISE=bound.itemsize > 2,
+        INDEX=tl.int32 if max(written, entries, bound.extent) < 2**30 else tl.int64,
+        PROGRAM=bound.program,
     )
-    shared = {"chunk": chunk, "columns": columns, "K": constants}
-    shared |= {"inner": inner if outer > 1 else None, "OP": op}
-    arguments = shared | {
-        "x_strides": tuple(strides),
-        "source_stride": source.strides[0] if source else 0,
-        "weight_strides": tuple(weight.strides) if weight else (0, 0),
-        "head_width": inner // weight.shape[1] if weight and weight.shape[1] > 1 else None,
-    }
-    first = launch_with_indices(kernel.reduce_segments, tile.warps, device, arguments)
-    second = launch_with_indices(kernel.merge_chunks, 4, device, shared) if chunks else None
-    return _Plan(first, second, chunk, tile.span, tiles, columns * (2 if op.key else 1))
-
-
-def _describe(tensor: Tensor | None, counted: int) -> Any:
-    if tensor is None:
-        return None
-    shape = list(tensor.shape)
-    shape[counted] = _planned(shape[counted])
-    return tuple(shape), tensor.stride(), tensor.dtype
-
-
-def _planned(count: int) -> int:
-    """Triton takes a count from 2^31 on in 64 bits, so no plan may serve both sides of that."""
-    return rounded_up(count + (count == 2**31))
+    shared = {"chunk": chunk, "columns": columns, "inner": inner if outer > 1 else None, "OP": op}
+    arguments = shared | bound.arguments | {"K": constants}
+    first = launch_with_indices(kernel.reduce_segments, tile.warps, device, arguments, fuses=False)
+    arguments = shared | {"K": replace(constants, PROGRAM=None)}
+    second = launch_with_indices(kernel.merge_chunks, 4, device, arguments) if chunks else None
+    return _Plan(first, second, bound.program, chunk, tile.span, tiles, partials)
 
 
 def _is_plain_vector(tensor: Tensor) -> bool:
     return tensor.dtype == torch.int64 and tensor.dim() == 1 and tensor.is_contiguous()
 
 
+@program.folding
 def segment_reduce(
-    x: Tensor,
+    operands: list[Tensor],
+    indices: list[Tensor],
+    text: str,
     dim: int,
     rowptr: Tensor,
-    perm: Tensor,
+    perm: Tensor | None,
     reduce: str,
     dtype: torch.dtype,
-    source: Tensor | None,
-    wraps: bool,
-    weight: Tensor | None,
     base: Tensor | None,
 ) -> Tensor:
-    check_dim(x, dim)
-    are_vectors = _is_plain_vector(rowptr) and _is_plain_vector(perm)
+    are_vectors = _is_plain_vector(rowptr) and (perm is None or _is_plain_vector(perm))
     require(are_vectors, "rowptr and perm must be contiguous vectors of int64")
-    shape, device = list(x.shape), x.get_device()
-    n, rows, entries = shape[dim], rowptr.numel() - 1, perm.numel()
+    described = program.describe(operands, indices, dim)
+    shape, device, rows = list(operands[0].shape), rowptr.get_device(), rowptr.numel() - 1
+    entries = program.count_entries(operands, indices, text, dim) if perm is None else perm.numel()
     require(rows >= 0, "rowptr must not be empty")
     shape[dim] = rows
-    out = x.new_empty(shape, dtype=dtype)
+    out = rowptr.new_empty(shape, dtype=dtype)
     if not all(shape):
         return out
-    fits = n == entries if source is None else source.shape == perm.shape
-    fits &= weight is None or weight.shape[:-1] == perm.shape
-    require(fits, "the segments do not match the input")
+    base_misalignment = None
     if base is not None:
-        require(
-            (base.shape, base.dtype) == (out.shape, dtype), "the base does not match the result"
-        )
+        fits = (base.shape, base.dtype) == (out.shape, dtype)
+        require(fits, "the base does not match the result")
         base = base.contiguous()
+        base_misalignment = base.data_ptr() % VECTOR_BYTES
 
-    described = _describe(x, dim), _describe(source, 0), _describe(weight, 0)
-    base_misalignment = None if base is None else base.data_ptr() % VECTOR_BYTES
-    misalignments = x.data_ptr() % VECTOR_BYTES, base_misalignment
-    counts = _planned(rows), _planned(entries)
-    plan = _plan(described, misalignments, *counts, dim, dtype, wraps, reduce, device)
-    if plan is None:
-        x = x.contiguous()
-        return segment_reduce(x, dim, rowptr, perm, reduce, dtype, source, wraps, weight, base)
-
+    counts, kinds = (planned(rows), planned(entries)), (base_misalignment, perm is not None)
+    plan = _plan(described, text, dim, *counts, reduce, dtype, *kinds, device)
+    limits = program.check_counts(plan.program, operands, indices, dim, rows, entries)
     chunks, partials = 0, None
     if plan.merge_chunks:
         chunks = cdiv(entries, plan.chunk)
         wide = torch.float64 if dtype == torch.float64 else torch.float32
-        partials = x.new_empty(chunks * plan.partials, dtype=wide)
+        partials = rowptr.new_empty(chunks * plan.partials, dtype=wide)
     tasks = chunks + cdiv(rows, plan.span)
-    tensors = x, rowptr, perm, source, weight, base, out, partials
-    plan.reduce_segments(device, tasks * plan.tiles, tensors, (rows, n, entries, chunks, tasks))
+    tensors, pointers = program.as_arguments(operands, indices, rowptr, perm, base, out, partials)
+    numbers = *limits, rows, entries, chunks, tasks
+    plan.reduce_segments(device, tasks * plan.tiles, tensors, numbers, pointers)
     if plan.merge_chunks:
-        tensors = rowptr, perm, base, out, partials
-        plan.merge_chunks(device, chunks * plan.tiles, tensors, (rows, entries))
+        plan.merge_chunks(device, chunks * plan.tiles, tensors[-5:], (rows, entries), pointers[-5:])
     return out

@@ -1,7 +1,6 @@
-"""Recognises the many ATen spellings of adding slices by index."""
+"""Recognises the many ATen spellings of reducing slices by index."""
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +11,14 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from ...core import nodes
 from ...core.nodes import aten, has_shape, source, value
+from ._terms import Frame
 
 _PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
 _MASKED_PUT = aten._unsafe_masked_index_put_accumulate.default
 _ROW_WISE = (aten.scatter_add.default, aten.scatter_reduce.two)
-SCATTERS = (*_PUTS, _MASKED_PUT, aten.index_add.default, *_ROW_WISE)
+SCATTERS = (*_PUTS, _MASKED_PUT, aten.index_add.default, aten.index_reduce.default, *_ROW_WISE)
+KEYWORDS = ("alpha", "include_self")
+_REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}
 
 REPEATS = (aten.expand.default, aten.repeat.default, aten.clone.default)
 RESHAPES = (aten.view.default, aten.reshape.default, aten.unsqueeze.default, aten.alias.default)
@@ -30,26 +32,26 @@ class Mask:
 
 @dataclass(frozen=True)
 class Scatter:
-    """`base`, plus `scale` times each slice of `values` at its index along `dim`."""
+    """Reduces `scale` times each slice of `values` into `base`, at its index along `dim`."""
 
     base: Node
     dim: int
     index: Node  # of any shape, read flat
-    values: Node
+    values: Node  # which broadcast to the frame
+    frame: Frame
     wraps: bool
     scale: float = 1
     mask: Mask | None = None
+    reduce: str = "sum"
+    includes_base: bool = True  # if not, only the rows that no index names keep it
 
+    @property
+    def is_sum(self) -> bool:
+        return self.reduce == "sum" and self.includes_base
 
-@dataclass(frozen=True)
-class Gather:
-    """The slices of `x` at `index`, times `scale` and the weights, which broadcast."""
-
-    x: Node
-    index: Node
-    wraps: bool
-    weights: tuple[Node, ...] = ()
-    scale: float = 1
+    @property
+    def is_extremum(self) -> bool:
+        return self.reduce in ("max", "min")
 
 
 def is_one(size: int | torch.SymInt) -> bool:
@@ -70,7 +72,20 @@ def before_reshapes(node: Node) -> Node:
     return node
 
 
-def constant(node: Node) -> Any:
+def _as_view(node: Any) -> Any:
+    if isinstance(node, list | tuple):
+        return tuple(map(_as_view, node))
+    views = aten.select.int, aten.slice.Tensor, aten.permute.default
+    is_view = isinstance(node, Node) and node.target in views
+    return (node.target, *_as_view(node.args)) if is_view else node
+
+
+def identity(index: Node) -> Any:
+    """Equal for indices that are one. Each layer takes its own views of `edge_index`."""
+    return _as_view(before_reshapes(index))
+
+
+def _constant(node: Node) -> Any:
     """The number that fills `node`, if one does."""
     node = nodes.before(node, *RESHAPES, *REPEATS)
     filler = node.args[1] if node.target is aten.full.default else None
@@ -78,7 +93,7 @@ def constant(node: Node) -> Any:
 
 
 def is_zeros(node: Node) -> bool:
-    filler = constant(node)
+    filler = _constant(node)
     return filler == 0 and math.copysign(1, filler) > 0
 
 
@@ -104,13 +119,16 @@ def row_index(index: Node, dim: int, like: Node) -> Node | None:
     return index if statically_known_true(value(index).numel() == length) else None
 
 
-def _is_not_broadcast(values: Node, sizes: Sequence[int | torch.SymInt]) -> bool:
-    """Two inputs may each have their own symbol for one size, which `index_put` does not unite.
+def _frame_of_put(values: Node, sizes: Sequence[Any]) -> list[Any] | None:
+    """The shape to which `values` broadcast, in their own sizes where they have them.
 
-    A symbol never stands for 1, so only a call that is wrong anyway fails the guard.
+    Two inputs may each have their own symbol for one size, which `index_put` does not unite. A
+    symbol never stands for 1, so only a call that is wrong anyway fails the guard.
     """
-    shape = value(values).shape
-    return len(shape) == len(sizes) and all(map(guard_or_false, map(operator.eq, shape, sizes)))
+    own = [*[1] * (len(sizes) - value(values).dim()), *value(values).shape]
+    pairs = [*zip(own, sizes, strict=False)]
+    fits = len(own) == len(sizes) and all(is_one(a) or guard_or_false(a == b) for a, b in pairs)
+    return [b if is_one(a) else a for a, b in pairs] if fits else None
 
 
 def _as_put(node: Node) -> Scatter | None:
@@ -133,26 +151,35 @@ def _as_put(node: Node) -> Scatter | None:
         if mask.keeps:
             return None
         mask, values = None, args[2]
-    is_whole = _is_not_broadcast(values, [*sizes[:dim], *index_sizes, *sizes[dim + 1 :]])
-    return Scatter(base, dim, index, values, True, mask=mask) if is_whole else None
+    shape = _frame_of_put(values, [*sizes[:dim], *index_sizes, *sizes[dim + 1 :]])
+    if shape is None or not index_sizes:
+        return None
+    frame = Frame(shape, dim, dim + len(index_sizes))
+    return Scatter(base, dim, index, values, frame, True, mask=mask)
+
+
+def _as_reduction(node: Node) -> Scatter | None:
+    base, dim, index, values, *named = node.args  # type: Any, Any, Any, Any, Any
+    dim %= value(base).dim()
+    reduce, alpha = _REDUCTIONS.get(named[0] if named else "sum"), node.kwargs.get("alpha", 1)
+    if node.target in _ROW_WISE:
+        index = row_index(index, dim, base) if has_shape(values, value(index).shape) else None
+    if index is None or reduce is None or not is_finite(alpha):
+        return None
+    if value(values).dim() != value(base).dim():
+        return None
+    frame, includes_base = (
+        Frame(value(values).shape, dim, dim + 1),
+        node.kwargs.get("include_self", True),
+    )
+    return Scatter(base, dim, index, values, frame, False, alpha, None, reduce, includes_base)
 
 
 def as_scatter(node: Node) -> Scatter | None:
-    if not nodes.has_kernel(node):
+    if node.target not in SCATTERS or not nodes.has_kernel(node):
         return None
-    if node.target in (*_PUTS, _MASKED_PUT):
-        scatter = _as_put(node)
-    else:
-        args: Any = node.args
-        base, dim, index, values, *reduction = args
-        dim %= value(base).dim()
-        if node.target in _ROW_WISE:
-            is_sum = reduction in ([], ["sum"]) and has_shape(values, value(index).shape)
-            index = row_index(index, dim, base) if is_sum else None
-        alpha: Any = node.kwargs.get("alpha", 1)
-        is_known = index is not None and is_finite(alpha)
-        scatter = Scatter(base, dim, index, values, False, alpha) if is_known else None
-    if scatter is None or not nodes.has_kernel(scatter.values):
+    scatter = (_as_put if node.target in (*_PUTS, _MASKED_PUT) else _as_reduction)(node)
+    if scatter is None:
         return None
     is_alike = value(scatter.values).dtype == value(node).dtype
     on_device = value(scatter.index).device == value(scatter.values).device == value(node).device

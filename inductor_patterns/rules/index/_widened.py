@@ -11,7 +11,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ...core import nodes
 from ...core.nodes import aten, hint, likely_size, value
 from ...core.user_graph import varies
-from . import _scatter
 from ._scatter import Scatter
 
 # Up to this many additions, comparing all pairs of indices is quicker than a sort. It takes
@@ -58,10 +57,13 @@ def replace(root: Node, scatter: Scatter, may_guard: bool) -> None:
     dim, is_sparse = scatter.dim, _is_sparse(scatter, may_guard)
 
     def widened(base: Tensor, index: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-        index = index.flatten()
+        entries, index = index.shape if scatter.wraps else [index.numel()], index.flatten()
         if not scatter.wraps:  # a negative index is then as bad as one that is too large
             index = torch.where(index < 0, base.size(dim), index)
-        terms = values.float().reshape(*base.shape[:dim], index.numel(), *base.shape[dim + 1 :])
+        outer, inner = base.shape[:dim], base.shape[dim + 1 :]
+        terms = (
+            values.float().expand(*outer, *entries, *inner).reshape(*outer, index.numel(), *inner)
+        )
         terms = terms if scatter.scale == 1 else terms * scatter.scale
         if mask is not None and scatter.mask:
             kept = mask.flatten() if scatter.mask.keeps else ~mask.flatten()
@@ -71,6 +73,5 @@ def replace(root: Node, scatter: Scatter, may_guard: bool) -> None:
             return _into_named_rows(base, dim, index, terms)
         return _into_whole(base, dim, index, terms, nodes.is_backward(root))
 
-    index, mask = _scatter.before_reshapes(scatter.index), scatter.mask and scatter.mask.node
-    operands = scatter.base, index, scatter.values, mask
+    operands = scatter.base, scatter.index, scatter.values, scatter.mask and scatter.mask.node
     nodes.replace(root, lambda call: nodes.inline(call, widened, *operands))

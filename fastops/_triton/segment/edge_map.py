@@ -1,0 +1,90 @@
+"""The kernel that stores a program's messages, and its plan."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..checks import require
+from ..launcher import Launch, cdiv, launch_with_indices, next_power_of_2, wait_for_previous_kernel
+from . import messages, program
+from .program import Program
+
+_TILE = 2048
+
+
+@triton.jit(do_not_specialize=[*messages.VARYING, "entries"])
+def map_edges(
+    operands, index_0, index_1, index_2, out, n_0, n_1, n_2, entries, columns, inner, layouts,
+    index_strides, ENTRIES: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr,
+    P: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    wait_for_previous_kernel(PDL)
+    columns, tiles = messages.aligned(columns, P.VECTOR), tl.cdiv(columns, COLUMNS)
+    tile, task = tl.program_id(0) % tiles, tl.program_id(0) // tiles
+    column = tile.to(INDEX) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    position = task.to(INDEX) * ENTRIES + tl.arange(0, ENTRIES)[:, None]
+    mask = position < entries
+    located = messages.locate(operands, layouts, column, column < columns, P)
+    indices = messages.gather_by((index_0, index_1, index_2), index_strides, (n_0, n_1, n_2), P)
+    slices = messages.find_slices(indices, position, mask, P)
+    fixed = messages.load_fixed(located, position, mask, P)
+    value = messages.evaluate(messages.load_operands(located, fixed, position, mask, slices, P), P)
+    if inner is None:
+        out += position * columns + column
+    else:
+        inner = messages.aligned(inner, P.VECTOR)
+        out += (column // inner * entries + position) * inner + column % inner
+    tl.store(out, value != 0 if out.dtype.element_ty.is_int() else value, mask & (column < columns))
+    if tile == 0:
+        messages.check_indices(indices, entries, task, tl.num_programs(0) // tiles, P)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    operands: Any, indices: Any, text: str, dim: int, dtypes: Any, entries: int, device: int
+) -> tuple[Launch, Program, int, int]:
+    """With the entries of one program, and the tiles of columns."""
+    math, dtype = dtypes
+    is_known = dtype == torch.bool or torch.promote_types(dtype, torch.float32) == math
+    require(is_known and dtype.is_floating_point | (dtype == torch.bool), f"no kernel to {dtype}")
+    bound = program.bind(text, operands, indices, dim, math)
+    columns = bound.outer * bound.inner
+    width = min(next_power_of_2(max(columns, 1)), 256)
+    largest = max(bound.extent, (entries + _TILE) * (columns + width))
+    arguments = bound.arguments | {
+        "columns": columns,
+        "inner": bound.inner if bound.outer > 1 else None,
+        "ENTRIES": _TILE // max(width, 2),
+        "COLUMNS": width,
+        "P": bound.program,
+        "INDEX": tl.int32 if largest < 2**30 else tl.int64,
+    }
+    launch = launch_with_indices(map_edges, 4, device, arguments, fuses=False)
+    return launch, bound.program, arguments["ENTRIES"], cdiv(columns, width)
+
+
+@program.folding
+def edge_map(
+    operands: list[Tensor],
+    indices: list[Tensor],
+    text: str,
+    dim: int,
+    math: torch.dtype,
+    dtype: torch.dtype,
+) -> Tensor:
+    described, device = program.describe(operands, indices, dim), operands[0].get_device()
+    entries = program.count_entries(operands, indices, text, dim)
+    plan = _plan(*described, text, dim, (math, dtype), program.planned(entries), device)
+    launch, bound, span, tiles = plan
+    limits = program.check_counts(bound, operands, indices, dim, None, entries)
+    shape = list(operands[0].shape)
+    shape[dim] = entries
+    out = operands[0].new_empty(shape, dtype=dtype)
+    if all(shape):
+        tensors, pointers = program.as_arguments(operands, indices, out)
+        launch(device, cdiv(entries, span) * tiles, tensors, (*limits, entries), pointers)
+    return out

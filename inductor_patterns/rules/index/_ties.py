@@ -1,0 +1,54 @@
+"""Keeps the messages of a maximum equal to it, bit for bit, where the graph compares the two.
+
+Its gradient does. Inductor and our kernel may round one expression differently, so a comparison
+must get its message from whichever of them computed the maximum.
+"""
+
+from functools import partial
+
+import torch
+from torch.fx import Node
+
+from ...core import nodes
+from ...core.nodes import Call, fastops, value
+from ...cost import fusion
+from . import _program, _terms
+from ._messages import Walker
+from ._scatter import Scatter
+from ._terms import Load, Term
+
+
+def find(root: Node, scatter: Scatter) -> list[Node] | None:
+    """The comparisons of the messages with the result. None if one cannot be rewritten."""
+    later, values = nodes.descendants([root]), scatter.values
+    readers = fusion.readers(fusion.producer(values))
+    ties = [
+        n for n in dict.fromkeys(readers) if n in later and fusion.calls(n, [*_terms.COMPARISONS])
+    ]
+    are_plain = all(values in tie.args and nodes.are_alike(*tie.all_input_nodes) for tie in ties)
+    return ties if are_plain else None
+
+
+def rewrite(ties: list[Node], scatter: Scatter, message: Term, first: Load) -> None:
+    """A scatter that reads the new comparison later takes its program over."""
+    like, frame = value(scatter.values), scatter.frame
+    math = torch.promote_types(like.dtype, torch.float32)
+
+    def build(tie: Node, call: Call) -> Node:
+        def side(node: Node) -> Term:
+            if node is scatter.values:
+                return _terms.rounded(message, like.dtype)
+            found = Walker(tie, like.dtype, like.device).term(node, frame)
+            loads = [*_terms.loads(message), found]
+            fits = (
+                isinstance(found, Load) and _program.count_indices(loads) <= _program.MOST_INDICES
+            )
+            return found if fits else Load(node, frame)
+
+        term = _terms.COMPARISONS[tie.target.overloadpacket](*map(side, tie.args))
+        messages = _program.write(term, first, like, call)
+        flags = call(fastops._edge_map.default, *messages, math, torch.bool)
+        return _program.in_shape(flags, like.shape, call)
+
+    for tie in ties:
+        nodes.replace(tie, partial(build, tie))
