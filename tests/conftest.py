@@ -28,6 +28,9 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 def pytest_addoption(parser):
     parser.addoption("--codegen", action="store_true", help="as if every test were marked codegen")
+    parser.addoption(
+        "--every-layer", action="store_true", help="of PyTorch Geometric, not a sample"
+    )
 
 
 @dataclass(frozen=True)

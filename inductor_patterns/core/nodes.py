@@ -21,6 +21,9 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 # The second is the size that torch's own heuristics assume.
 _IMPLAUSIBLE_SIZE, _UNKNOWN_SIZE = 2**40, 8192
 
+# In the `meta` of a node that a rule, and not the user, has marked to be recomputed.
+RECOMPUTES = "fastops_recomputes"
+
 # `call(op, *args)` adds a node to the graph, and returns it.
 Call = Callable[..., Node]
 
@@ -327,6 +330,7 @@ def insert_before(
     with place.graph.inserting_before(place):
         node = place.graph.call_function(op, args, kwargs)
     of_value = ("example_value", "val", "tensor_meta", "eager_input_vals", "unbacked_bindings")
+    of_value += ("recompute", RECOMPUTES) * (RECOMPUTES in place.meta)
     node.meta = {key: item for key, item in place.meta.items() if key not in of_value}
     return node
 

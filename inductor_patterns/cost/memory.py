@@ -59,6 +59,12 @@ def _size(node: Node, growth: int) -> int:
     return _bytes(tensor, growth) if isinstance(tensor, torch.Tensor) else 0
 
 
+def _scratch(node: Node, growth: int) -> int:
+    """ATen's gradient of a bag sorts the indices, and puts their bags in that order too."""
+    is_bag = node.target is aten._embedding_bag_backward.default
+    return 4 * _bytes(node.all_input_nodes[1].meta["val"], growth) if is_bag else 0
+
+
 def _loads(graph: Graph) -> dict[Node, dict[Node, bool]]:
     """For each buffer, those that its kernel reads, and whether it does so element by element."""
     stored: dict[Node, dict[Node, bool]] = {}
@@ -127,8 +133,8 @@ def _play(
                 break
         alive.update(made)
         total += sum(made.values())
-        if total > peak.bytes:
-            peak = Peak(total, frozenset(alive))
+        if total + _scratch(node, growth) > peak.bytes:
+            peak = Peak(total + _scratch(node, growth), frozenset(alive))
         total -= sum(alive.pop(name, 0) for name in (*dying, *[names[node]] * bool(items)))
     return peak, sizes
 

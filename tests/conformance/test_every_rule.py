@@ -14,6 +14,7 @@ pytestmark = pytest.mark.codegen
 # The matches that must fire in a rule's example, unless that is one of the rule's own name.
 MATCHES = {
     "log_of_softmax": ["log_of_softmax_backward", "log_of_softmax"],
+    "embedding_bag": ["embedding_bag_backward", "embedding_bag"],
     "gather_scatter": ["gather_scatter", "gather_scatter"],
     **{
         rule: [rule, f"{rule}_backward"]

@@ -162,7 +162,7 @@ def test_bad_groups_are_named(op, index, options, error, message):
 
 def test_a_bad_reduction_is_named():
     index = torch.tensor([0, 1])
-    with pytest.raises(ValueError, match="reduce must be one of .* but is 'add'"):
+    with pytest.raises(ValueError, match=r"reduce must be one of .* but is 'add'"):
         fastops.scatter(torch.ones(2), index, reduce="add")
     with pytest.raises(NotImplementedError, match="for a mean, the dtype of src"):
         fastops.scatter(index, index, reduce="mean")

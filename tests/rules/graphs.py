@@ -30,6 +30,8 @@ def _describe(node):
     """One call, with each tensor's dtype in place of a name that varies with torch's version."""
 
     def show(arg):
+        if isinstance(arg, list):
+            return f"[{', '.join(map(show, arg))}]"
         return str(getattr(arg.meta["val"], "dtype", "int") if isinstance(arg, Node) else arg)
 
     arguments = ", ".join(map(show, node.args)).replace("torch.", "")

@@ -63,4 +63,4 @@ def test_layers_share_their_sorts(device):
     compiled = check(model, x.requires_grad_(), edges)
     assert compiled.kernels.count("_index_to_csr") == 2  # by target, and for the backward by source
     assert compiled.kernels.count("_segment_reduce") == 6
-    assert not any(name in compiled.text for name in ("scatter", "gather", "aten.index"))
+    assert not any(name in compiled.text for name in ("scatter", "aten.gather", "aten.index"))

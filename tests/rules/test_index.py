@@ -37,7 +37,7 @@ def test_the_gradient_of_index_select(device):
 fastops._index_to_csr(int64, 9, True, None)
 <built-in function getitem>(int, 0)
 <built-in function getitem>(int, 1)
-fastops._segment_reduce(float32, 1, int64, int64, sum, float32, None, False, None, None)""",
+fastops._segment_reduce([float32], [], edge 0, 1, int64, int64, sum, float32, None)""",
     )
 
 
@@ -111,10 +111,10 @@ aten.select.int(int64, 0, 1)
 fastops._index_to_csr(int64, 7, False, None)
 <built-in function getitem>(int, 0)
 <built-in function getitem>(int, 1)
+aten.reshape(float32, [-1, 1])
+aten.expand(float32, [-1, 6])
 aten.select.int(int64, 0, 0)
-aten.reshape(float32, [-1, 1])
-aten.reshape(float32, [-1, 1])
-fastops._segment_reduce(float32, 0, int64, int64, sum, float32, int64, True, float32, None)""",
+fastops._segment_reduce([float32, float32], [int64], edge 1;wrap 0 0;mul 0 1, 0, int64, int64, sum, float32, None)""",
     )
     assert check(function, *inputs).kernels == SUM * 2
 
@@ -138,17 +138,6 @@ def test_weights(caplog, message):
     assert sum("gather_scatter fired" in line for line in caplog.messages) == 2
 
 
-def test_near_misses_are_not_fused():
-    def function(x, w, edges):
-        src, dst = edges
-        messages = x[src].relu(), x[src] * w, x[src] * w[0], x[src] + w[:, :1], x[:, src % 6].T
-        return *(scatter(m, dst, 7) for m in messages), scatter(x[src].double(), dst, 7)
-
-    compiled = check(function, torch.randn(6, 6), torch.randn(20, 6), indices(6, 2, 20))
-    assert compiled.kernels == ["_index_to_csr"] + ["_segment_reduce"] * 6
-    assert compiled.text.count("None, False, None, None)") == 6
-
-
 def test_other_scatters_are_left_alone():
     def function(x, y, index, each):
         rows = index.view(-1, 1).expand(-1, 6)
@@ -156,11 +145,9 @@ def test_other_scatters_are_left_alone():
             x.scatter_add(0, each, y),
             x.scatter_add(0, rows[:, :3], y),
             x.scatter_add(0, rows[:4], y),
-            x.scatter_reduce(0, rows, y, "amax"),
-            x.scatter_reduce(0, rows, y, "sum", include_self=False),
+            x.scatter_reduce(0, rows, y, "prod"),
             x.index_put((index, index % 6), y[:, 0], True),
             x.index_put((index[:1],), y[:1]),
-            x.index_put((index,), y[0], True),
             x.long().index_add(0, index, y.long()).float(),
         )
 

@@ -44,7 +44,7 @@ def stores_large(walker: Walker, loads: list[Load], result: Node) -> bool:
         and walker.new_bytes(load.node)
         and not fusion.is_in_memory(load.node)
         and not saved.is_saved_by_stock(fusion.producer(load.node))
-        and value(load.node).dtype != torch.bool
+        and not _program.is_stored_mask(load)
         and fusion.is_expansion(load.node, result)
         for load in loads
     )

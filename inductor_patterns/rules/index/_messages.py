@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ...core import nodes, saved
 from ...core.nodes import CAST, HALF_DTYPES, aten, fastops, has_shape, likely_bytes, value
@@ -62,20 +62,31 @@ def is_stored_anyway(node: Node) -> bool:
 
 
 class Walker:
-    """For a kernel that takes the place of `root`, with results in `dtype`."""
+    """For one kernel, whose messages have that dtype and device."""
 
-    def __init__(self, root: Node, dtype: torch.dtype, device: torch.device) -> None:
-        self._root, self._is_double, self._device = root, dtype == torch.float64, device
+    def __init__(
+        self, graph: Graph, is_backward: bool, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.graph, self._is_backward, self.dtype, self.device = graph, is_backward, dtype, device
+        self._is_double = dtype == torch.float64
+        self.frames: dict[Node, Frame] = {}  # of the nodes on the way that are as large as messages
         self._terms: dict[tuple[Node, str], Term] = {}
         self._new_bytes: dict[Node, int] = {}
 
+    @classmethod
+    def to_replace(cls, root: Node, like: Tensor) -> "Walker":
+        return cls(root.graph, nodes.is_backward(root), like.dtype, like.device)
+
+    def in_backward(self) -> "Walker":
+        return Walker(self.graph, True, self.dtype, self.device)
+
     @cached_property
     def _gradients(self) -> set[Node]:
-        return nodes.descendants(filter(nodes.is_tangent, self._root.graph.nodes))
+        return nodes.descendants(filter(nodes.is_tangent, self.graph.nodes))
 
     def is_saved(self, node: Node) -> bool:
         """Whether the forward would have to keep it for the kernel."""
-        return nodes.is_backward(self._root) and node not in self._gradients
+        return self._is_backward and node not in self._gradients
 
     def new_bytes(self, node: Node) -> int:
         """What it takes to have `node` in memory."""
@@ -89,7 +100,7 @@ class Walker:
 
     def rank(self, load: Load) -> tuple[bool, int, int]:
         """Highest for the load that is most to blame if the step needs more memory."""
-        is_tensor = isinstance(tensor := value(load.node), Tensor) and tensor.device == self._device
+        is_tensor = isinstance(tensor := value(load.node), Tensor) and tensor.device == self.device
         return is_tensor, self.new_bytes(load.node), likely_bytes(tensor)
 
     def _price(self, term: Term) -> tuple[int, int]:
@@ -107,15 +118,25 @@ class Walker:
         if not isinstance(node, Node):
             return float(node)
         if (key := (node, str(frame))) not in self._terms:
-            computed = self._computed(node, frame, depth + 1) if depth < _DEEPEST else None
-            choices = [computed] if computed is not None and _fits_a_kernel(computed) else []
-            self._terms[key] = min([*choices, Load(node, frame)], key=self._price)
+            choices = self.computed(node, frame, depth), Load(node, frame)
+            self._terms[key] = min((c for c in choices if c is not None), key=self._price)
+            if isinstance(value(node), Tensor) and has_shape(node, frame.shape):
+                self.frames[node] = frame
         return self._terms[key]
+
+    def is_read(self, node: Node, frame: Frame) -> bool:
+        """Whether the kernel would rather read `node` than compute it."""
+        term = self.term(node, frame)
+        return isinstance(term, Load) and term.index is None and term.node is node
+
+    def computed(self, node: Node, frame: Frame, depth: int = 0) -> Term | None:
+        term = self._computed(node, frame, depth + 1) if depth < _DEEPEST else None
+        return term if term is None or _fits_a_kernel(term) else None
 
     def _can_load(self, node: Any) -> bool:
         found = node.meta.get("val") if isinstance(node, Node) else node
         if isinstance(found, Tensor):
-            return found.dtype in _DTYPES and (found.device == self._device or found.dim() == 0)
+            return found.dtype in _DTYPES and (found.device == self.device or found.dim() == 0)
         return isinstance(found, int | float | torch.SymInt | torch.SymFloat)
 
     def _computed(self, node: Node, frame: Frame, depth: int) -> Term | None:
@@ -130,7 +151,7 @@ class Walker:
         if node.target in _COPIES:
             return self.term(args[0], frame, depth)
         # A narrower tensor is cheap to store, and the kernel would compute it for each column.
-        if not has_shape(node, frame.shape) or value(node).device != self._device:
+        if not has_shape(node, frame.shape) or value(node).device != self.device:
             return None
         if node.target in _RESHAPES:
             earlier = _reshaped(frame, args[0])

@@ -52,7 +52,12 @@ def count_indices(loads: Sequence[Load]) -> int:
 
 def is_wide(load: Load) -> bool:
     """Whether it has a value of its own for each element of the messages."""
-    return bool(load.index) or nodes.are_equal(padded_shape(load), load.frame.shape)
+    is_tensor = isinstance(value(load.node), Tensor)
+    return bool(load.index) or (is_tensor and nodes.are_equal(padded_shape(load), load.frame.shape))
+
+
+def is_stored_mask(load: Load) -> bool:
+    return load.index is None and is_wide(load) and value(load.node).dtype == torch.bool
 
 
 def _repeats(load: Load, call: Call, device: torch.device) -> Node:
@@ -74,14 +79,13 @@ def _repeats(load: Load, call: Call, device: torch.device) -> Node:
     return call(aten.view.default, dense, [-1])
 
 
-def _operand(load: Load, call: Call, like: Tensor) -> Node:
+def _operand(load: Load, device: torch.device, math: torch.dtype, call: Call) -> Node:
     """With one axis for its slices, and the sizes of the frame on the others."""
     node, (shape, dim, end) = load.node, load.frame
     if load.index:
         return node
-    if not isinstance(value(node), Tensor) or value(node).device != like.device:
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        one = call(aten.full.default, [], 1, dtype=dtype, device=like.device)
+    if not isinstance(value(node), Tensor) or value(node).device != device:
+        one = call(aten.full.default, [], 1, dtype=math, device=device)
         node = call(aten.mul.Tensor, one, node)
     while value(node).dim() < len(shape):
         node = call(aten.unsqueeze.default, node, 0)
@@ -99,11 +103,12 @@ def _operand(load: Load, call: Call, like: Tensor) -> Node:
 def write(
     term: Term,
     first: Load,
-    like: Tensor,
+    device: torch.device,
+    math: torch.dtype,
     call: Call,
     is_own_row: Callable[[Load], bool] = lambda load: False,
 ) -> Messages:
-    """`first` becomes the first operand. `like` has the device and the dtype of the messages."""
+    """`first` becomes the first operand. `math` is the dtype of the arithmetic."""
     operands: dict[Any, tuple[int, Node]] = {}
     indices: dict[Any, tuple[int, Node]] = {}
     lines: dict[str, int] = {}  # which so are never repeated
@@ -113,11 +118,11 @@ def write(
         kind, index_key = ("row", None) if is_own_row(load) else (_kind(load), _index_key(load))
         key = load.node, kind, index_key, None if load.index else str(load.frame)
         if key not in operands:
-            operands[key] = len(operands), _operand(load, call, like)
+            operands[key] = len(operands), _operand(load, device, math, call)
         if index_key is None:
             return f"{kind} {operands[key][0]}"
         if index_key not in indices:
-            vector = flat(load.index, call) if load.index else _repeats(load, call, like.device)
+            vector = flat(load.index, call) if load.index else _repeats(load, call, device)
             indices[index_key] = len(indices), vector
         # Where one load would refuse a negative index, so does the program that stock runs.
         wraps = all(other.wraps for other in _terms.loads(term) if _index_key(other) == index_key)

@@ -1,7 +1,7 @@
 """Replaces a scatter with a sort into CSR form, and a reduction of each segment."""
 
-import functools
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.fx import Node
 from ...core import nodes
 from ...core.nodes import HALF_DTYPES, Call, fastops, value
 from ...core.rule import Proposal
-from . import _cost, _csr, _program, _scatter, _terms, _ties, _widened
+from . import _cost, _csr, _leftovers, _program, _scatter, _terms, _ties, _widened
 from ._messages import Walker
 from ._scatter import Scatter
 from ._terms import Load, Term
@@ -63,13 +63,14 @@ def _build(scatter: Scatter, term: Term, first: Load | None, result: Node, call:
         counted = nodes.inline(call, _add_counts, scatter.base, rowptr, scatter.dim, term)
         return nodes.cast(counted, dtype, call)
 
-    messages = _program.write(term, first, like, call, functools.partial(_is_own_row, scatter))
+    wide, is_own_row = torch.promote_types(dtype, torch.float32), partial(_is_own_row, scatter)
+    messages = _program.write(term, first, like.device, wide, call, is_own_row)
     is_zeros = _scatter.is_zeros(scatter.base)
     is_alone = is_zeros and (scatter.is_sum or not scatter.includes_base)
     base = None
     if scatter.is_sum and not is_zeros:
         base = _program.in_shape(scatter.base, _shape(messages[0][0], like, scatter.dim), call)
-    own_dtype = dtype if is_alone or base else torch.promote_types(dtype, torch.float32)
+    own_dtype = dtype if is_alone or base else wide
     rest = rowptr, perm, scatter.reduce, own_dtype, base
     reduced = call(fastops._segment_reduce.default, *messages, *rest)
     reduced = _program.in_shape(reduced, like.shape, call)
@@ -99,10 +100,12 @@ def propose(
     def apply() -> None:
         if first:
             _ties.rewrite(ties, scatter, message, first)
-        nodes.replace(result, functools.partial(_build, scatter, term, first, result))
+        nodes.replace(result, partial(_build, scatter, term, first, result))
+        _leftovers.store_masks(term, walker.dtype)
+        _leftovers.recompute(walker)
 
     # Stock's sum would stop growing at 256 or 2048 equal terms.
     is_wrong = value(root).dtype in HALF_DTYPES and scatter.is_sum
-    widen = functools.partial(_widened.replace, root, scatter) if is_wrong else None
+    widen = partial(_widened.replace, root, scatter) if is_wrong else None
     operand = first.node if first else scatter.values
     return Proposal(value(scatter.values), apply, cost, operand, required=widen)

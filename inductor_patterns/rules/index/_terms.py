@@ -1,5 +1,6 @@
 """Elementwise expressions in the instructions of the segment kernels, and ATen's ops in those."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -108,15 +109,13 @@ def _expm1(x: Term) -> Term:
     return where(lt(absolute(x), 1.0), near_zero, less)
 
 
-_POWERS: dict[Any, Callable[[Term], Term]] = {
-    -2: lambda x: div(1.0, mul(x, x)),
-    -1: lambda x: div(1.0, x),
-    -0.5: lambda x: div(1.0, sqrt(x)),
-    0.5: sqrt,
-    1: lambda x: x,
-    2: lambda x: mul(x, x),
-    3: lambda x: mul(mul(x, x), x),
-}
+def _power(x: Term, p: Term) -> Term | None:
+    """For a small multiple of a half."""
+    if not isinstance(p, float) or not 0 < abs(p) <= 4 or 2 * p % 1:
+        return None
+    product = functools.reduce(mul, [x] * int(abs(p)) + [sqrt(x)] * (p % 1 > 0))
+    return product if p > 0 else div(1.0, product)
+
 
 # Each gives None for arguments that it does not know.
 ARITHMETIC: dict[Any, Callable[..., Term | None]] = {
@@ -127,10 +126,10 @@ ARITHMETIC: dict[Any, Callable[..., Term | None]] = {
     aten.neg: lambda x: mul(x, -1.0),
     aten.abs: absolute,
     aten.sign: lambda x: sub(lt(0.0, x), lt(x, 0.0)),
-    aten.reciprocal: _POWERS[-1],
+    aten.reciprocal: lambda x: div(1.0, x),
     aten.sqrt: sqrt,
-    aten.rsqrt: _POWERS[-0.5],
-    aten.pow: lambda x, p: _POWERS[p](x) if p in _POWERS else None,
+    aten.rsqrt: lambda x: div(1.0, sqrt(x)),
+    aten.pow: _power,
     aten.exp: exp,
     aten.expm1: _expm1,
     aten.log: log,

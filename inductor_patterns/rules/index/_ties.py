@@ -38,7 +38,7 @@ def rewrite(ties: list[Node], scatter: Scatter, message: Term, first: Load) -> N
         def side(node: Node) -> Term:
             if node is scatter.values:
                 return _terms.rounded(message, like.dtype)
-            found = Walker(tie, like.dtype, like.device).term(node, frame)
+            found = Walker.to_replace(tie, like).term(node, frame)
             loads = [*_terms.loads(message), found]
             fits = (
                 isinstance(found, Load) and _program.count_indices(loads) <= _program.MOST_INDICES
@@ -46,7 +46,7 @@ def rewrite(ties: list[Node], scatter: Scatter, message: Term, first: Load) -> N
             return found if fits else Load(node, frame)
 
         term = _terms.COMPARISONS[tie.target.overloadpacket](*map(side, tie.args))
-        messages = _program.write(term, first, like, call)
+        messages = _program.write(term, first, like.device, math, call)
         flags = call(fastops._edge_map.default, *messages, math, torch.bool)
         return _program.in_shape(flags, like.shape, call)
 

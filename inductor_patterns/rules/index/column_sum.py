@@ -31,12 +31,12 @@ def _has_heads(load: Load) -> bool:
 
 
 def _build(term: Term, first: Load, x: Node, result: Node, call: Call) -> Node:
-    messages = _program.write(term, first, value(x), call)
+    wide = torch.promote_types(value(x).dtype, torch.float32)
+    messages = _program.write(term, first, value(x).device, wide, call)
     entries = nodes.product(nodes.as_arguments(first.frame.shape[: first.frame.end], call, x), call)
     bounds = {"start": 0, "step": 1, "dtype": torch.int64, "device": value(x).device}
     rowptr = call(torch.ops.prims.iota.default, 2, **bounds, requires_grad=False)
     rowptr = call(aten.mul.Tensor, rowptr, entries)
-    wide = torch.promote_types(value(x).dtype, torch.float32)
     total = call(fastops._segment_reduce.default, *messages, rowptr, None, "sum", wide, None)
     return nodes.cast(
         _program.in_shape(total, value(result).shape, call), value(result).dtype, call
@@ -52,7 +52,7 @@ def _column_sum(match: Match) -> Proposal | None:
     are_doubles = {value(node).dtype == torch.float64 for node in (x, result)}
     if dims != [*range(len(dims))] or len(dims) == len(shape) or len(are_doubles) > 1:
         return None
-    walker, frame = Walker(result, value(x).dtype, value(x).device), Frame(shape, 0, len(dims))
+    walker, frame = Walker.to_replace(result, value(x)), Frame(shape, 0, len(dims))
     loads = _terms.loads(term := walker.term(x, frame))
     if 0 in map(nodes.hint, shape) or not any(load.index or _has_heads(load) for load in loads):
         return None

@@ -24,7 +24,7 @@ def _propose(is_its_turn: Callable[[Scatter], bool], match: Match) -> Proposal |
     root = match.output_node()
     if (scatter := _scatter.as_scatter(root)) is None or not is_its_turn(scatter):
         return None
-    walker = Walker(root, value(root).dtype, value(root).device)
+    walker = Walker.to_replace(root, value(root))
     message = walker.message(scatter)
     ties = _ties.find(root, scatter) if scatter.is_extremum else []
     is_stored = _terms.is_stored(message)

@@ -18,7 +18,7 @@ def _propose(is_narrow: bool, match: Match) -> Proposal | None:
     root = match.output_node()
     if (scatter := _scatter.as_scatter(root)) is None or _reduce.is_narrow(scatter) != is_narrow:
         return None
-    walker = Walker(root, value(root).dtype, value(root).device)
+    walker = Walker.to_replace(root, value(root))
     message = walker.message(scatter)
     counts = isinstance(message, float) and math.isfinite(message) and scatter.is_sum
     if not counts and not _terms.is_stored(message):
