@@ -1,10 +1,11 @@
-"""Trains PyTorch Geometric's GraphSAGE under torch.compile, without and with fastops.
+"""Trains PyTorch Geometric's GraphSAGE or GAT under torch.compile, without and with fastops.
 
 The graph is random: ten communities, whose nodes have noisy features and mostly link to each other.
 
-python examples/graph_network.py
+python examples/graph_network.py [GraphSAGE|GAT]
 """
 
+import argparse
 import statistics
 import sys
 import time
@@ -13,13 +14,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
-from torch_geometric.nn.models import GraphSAGE
+from torch_geometric.nn.models import GAT, GraphSAGE
 
 import fastops
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NODES = 200000 if DEVICE == "cuda" else 5000
 CLASSES, FEATURES, EDGES_PER_NODE, STEPS = 10, 64, 10, 60
+MODELS = {
+    "GraphSAGE": lambda: GraphSAGE(FEATURES, 128, 2, CLASSES),
+    "GAT": lambda: GAT(FEATURES, 128, 2, CLASSES, heads=4, v2=True, add_self_loops=False),
+}
 
 
 def make_graph() -> tuple[Tensor, Tensor, Tensor]:
@@ -31,12 +36,12 @@ def make_graph() -> tuple[Tensor, Tensor, Tensor]:
     return features.to(DEVICE), torch.stack([source, target]).to(DEVICE), labels.to(DEVICE)
 
 
-def train(title: str) -> tuple[float, bool]:
+def train(name: str, title: str) -> tuple[float, bool]:
     """The accuracy on the half of the nodes that is held out, and whether fastops ran."""
     torch.manual_seed(0)
     torch.compiler.reset()
     features, edges, labels = make_graph()
-    model = torch.compile(network := GraphSAGE(FEATURES, 128, 2, CLASSES).to(DEVICE))
+    model = torch.compile(network := MODELS[name]().to(DEVICE))
     optimiser = torch.optim.Adam(network.parameters(), lr=0.003)
     known, held_out = slice(NODES // 2), slice(NODES // 2, None)
 
@@ -58,10 +63,13 @@ def train(title: str) -> tuple[float, bool]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", choices=MODELS, default="GraphSAGE")
+    name = parser.parse_args().model
     fastops.disable()
-    stock, ran_in_stock = train("stock:")
+    stock, ran_in_stock = train(name, "stock:")
     fastops.enable()
-    ours, ran = train("fastops:")
+    ours, ran = train(name, "fastops:")
     if ran_in_stock or not ran:
         sys.exit("The fastops kernels must run in the second training, and only there.")
     if abs(ours - stock) > 0.005:

@@ -56,9 +56,14 @@ Tensor segment_reduce(std::vector<Tensor> operands, std::vector<Tensor> indices,
     const auto run = [&](auto reducer) {
       reduce_segments<Evaluator<T>>(reducer, messages, segments, destination(Out{}));
     };
-    is_sum                  ? run(Sum<T>{})
-    : reduce == "logsumexp" ? run(LogSumExp<T, false>{})
-                            : run(Extremum<T>(reduce == "min"));
+    const Extremum<T> extremum(reduce == "min");
+    if (is_sum || reduce == "logsumexp") {
+      is_sum ? run(Sum<T>{}) : run(LogSumExp<T, false>{});
+    } else if (x.dtype == dtype && messages.are_stored()) {
+      reduce_segments<StoredSlices<Out>>(extremum, messages, segments, destination(Out{}));
+    } else {
+      run(extremum);
+    }
   });
   return out;
 }

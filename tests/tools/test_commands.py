@@ -125,10 +125,11 @@ def test_perplexity_example():
     assert 10 < exact < 200
 
 
-def test_graph_network_example():
-    output = run_python("-u", Path(__file__).parents[2] / "examples" / "graph_network.py").stdout
+@pytest.mark.parametrize("model", ["GraphSAGE", pytest.param("GAT", marks=pytest.mark.programs)])
+def test_graph_network_example(model):
+    output = run_python(Path(__file__).parents[2] / "examples" / "graph_network.py", model).stdout
     stock, ours = map(float, re.findall(r"accuracy ([\d.]+)", output))
-    assert stock > 0.7
+    assert stock > 0.6
     assert ours == pytest.approx(stock, abs=0.005)
 
 

@@ -4,6 +4,7 @@ A case's shape is that of its result. Its options give the number of indices, an
 drawn.
 """
 
+import importlib.util
 import math
 
 import torch
@@ -40,6 +41,11 @@ regimes   both  index_select_bwd 20000x64 f32 d0 n20000,n200000,n2000000 zipf
 regimes   both  gather_scatter 20000x128 f32 d0 n200000 uniform
 regimes   both  gather_scatter 20000x8x16 bf16 d0 n200000 zipf
 """
+if importlib.util.find_spec("torch_geometric"):
+    CASES += """
+scatter   both  scatter_sum,scatter_mean,scatter_max,scatter_softmax \
+                100000x4,100000x32,100000x256 f32 d0 n1000000 uniform
+"""
 
 
 def draw_indices(kind: str, count: int, rows: int, device: str) -> Tensor:
@@ -66,10 +72,36 @@ def _gather_scatter(problem: Problem, count: int, kind: str) -> Case:
     )
 
 
+def _scatter(reduce: str, problem: Problem, count: int, kind: str) -> Case:
+    """Stock is PyTorch Geometric's function."""
+    from torch_geometric import utils
+
+    rows, src = problem.shape[0], problem._replace(shape=(count, problem.shape[1]))
+
+    def stock(src: Tensor, index: Tensor) -> Tensor:
+        if reduce == "softmax":
+            return utils.softmax(src, index, num_nodes=rows)
+        return utils.scatter(src, index, 0, rows, reduce)
+
+    def explicit(src: Tensor, index: Tensor) -> Tensor:
+        if reduce == "softmax":
+            return fastops.scatter_softmax(src, index, 0, rows)
+        return fastops.scatter(src, index, 0, rows, reduce)
+
+    return Case(
+        lambda: (src.random(), draw_indices(kind, count, rows, problem.device)),
+        stock,
+        explicit,
+        src.bytes + (src if reduce == "softmax" else problem).bytes + 8 * count,
+    )
+
+
 def build(title: str, problem: Problem, indices: str, kind: str) -> Case:
     (shape, _, dim, device), count = problem, int(indices[1:])
     if title == "gather_scatter":
         return _gather_scatter(problem, count, kind)
+    if title.startswith("scatter_"):
+        return _scatter(title.removeprefix("scatter_"), problem, count, kind)
     rows, grad = shape[dim], problem._replace(shape=(*shape[:dim], count, *shape[dim + 1 :]))
     stock, explicit = {
         "index_select_bwd": (

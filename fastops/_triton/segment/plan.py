@@ -70,6 +70,11 @@ def choose(work: Work) -> Tiling:
     return tile._replace(rows=2 * rows, warps=4, span=(2 if programs < 64 else 4) * rows)
 
 
+def _unroll(for_one: int, wide_loads: int) -> int:
+    """Each load in flight takes registers, but one entry at a time would wait for its indices."""
+    return max(for_one // next_power_of_2(max(wide_loads, 1)), 2 if wide_loads <= 4 else 1)
+
+
 def _is_across_rows(outer: int, inner: int) -> bool:
     return outer > 1 and inner < 4
 
@@ -109,6 +114,7 @@ def _plan(
     gathers = bool(described[1])
     work = Work(outer, rows, inner, entries, bound.itemsize, vector, gathers, cores)
     tile = choose(work)
+    tile = tile._replace(unroll=_unroll(tile.unroll, bound.wide_loads))
     tiles = cdiv(columns, tile.columns)
     most_chunks = cdiv(tile.chunks * cores, tiles)
     chunk = max(cdiv(entries, most_chunks), 8 * tile.unroll, 32)
@@ -120,8 +126,7 @@ def _plan(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         SPAN=tile.span,
-        # As many loads are in flight, and need registers, whatever the number of operands.
-        UNROLL=max(tile.unroll // next_power_of_2(max(bound.wide_loads, 1)), 1),
+        UNROLL=tile.unroll,
         SPARSE=tile.sparse,
         ROWS_FIRST=tile.rows_first,
         ROW_AXIS=0 if _is_across_rows(outer, inner) else 1,
