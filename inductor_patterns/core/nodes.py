@@ -329,8 +329,8 @@ def insert_before(
     """The new node has the tags of `place`: its source, its pass, and any checkpointing."""
     with place.graph.inserting_before(place):
         node = place.graph.call_function(op, args, kwargs)
-    of_value = ("example_value", "val", "tensor_meta", "eager_input_vals", "unbacked_bindings")
-    of_value += ("recompute", RECOMPUTES) * (RECOMPUTES in place.meta)
+    of_value = ["example_value", "val", "tensor_meta", "eager_input_vals", "unbacked_bindings"]
+    of_value += ["recompute", RECOMPUTES] * (RECOMPUTES in place.meta)
     node.meta = {key: item for key, item in place.meta.items() if key not in of_value}
     return node
 

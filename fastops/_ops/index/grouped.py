@@ -43,9 +43,9 @@ def count_groups(index: Tensor, rows: int | None) -> Any:
         return rows
     if guard_or_false(index.numel() == 0):
         return 0
-    rows = (index.max().long() + 1).clamp(min=0).item()
-    torch._check(rows >= 0)
-    return rows
+    count = (index.max().long() + 1).clamp(min=0).item()
+    torch._check(count >= 0)
+    return count
 
 
 class Grouped(Operator):

@@ -157,7 +157,7 @@ class _WithWinners(Grouped):
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # The empty groups all name one more slice.
         padded = grad.new_zeros(resized(grad, ctx.dim, ctx.n + 1))
-        return (padded.scatter(ctx.dim, *ctx.saved_tensors, grad).narrow(ctx.dim, 0, ctx.n),)
+        return (padded.scatter(ctx.dim, ctx.saved_tensors[0], grad).narrow(ctx.dim, 0, ctx.n),)
 
 
 _scatter = _Scatter()

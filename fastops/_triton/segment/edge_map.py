@@ -54,17 +54,18 @@ def _plan(
     bound = program.bind(text, operands, indices, dim, math)
     columns = bound.outer * bound.inner
     width = min(next_power_of_2(max(columns, 1)), 256)
+    span = _TILE // max(width, 2)
     largest = max(bound.extent, (entries + _TILE) * (columns + width))
     arguments = bound.arguments | {
         "columns": columns,
         "inner": bound.inner if bound.outer > 1 else None,
-        "ENTRIES": _TILE // max(width, 2),
+        "ENTRIES": span,
         "COLUMNS": width,
         "P": bound.program,
         "INDEX": tl.int32 if largest < 2**30 else tl.int64,
     }
     launch = launch_with_indices(map_edges, 4, device, arguments, fuses=False)
-    return launch, bound.program, arguments["ENTRIES"], cdiv(columns, width)
+    return launch, bound.program, span, cdiv(columns, width)
 
 
 @program.folding

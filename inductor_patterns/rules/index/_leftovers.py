@@ -32,8 +32,7 @@ def store_masks(term: Term, dtype: torch.dtype) -> None:
         ):
             continue
         walker = Walker(load.node.graph, False, dtype, value(load.node).device)
-        flags = walker.computed(load.node, load.frame)
-        parts = [] if flags is None else _terms.loads(flags)
+        parts = _terms.loads(flags := walker.computed(load.node, load.frame) or 0.0)
         is_cheap = sum(walker.new_bytes(p.node) for p in parts) < likely_bytes(value(load.node))
         if is_cheap and any(part.index for part in parts):
             nodes.replace(load.node, partial(build, flags, load))

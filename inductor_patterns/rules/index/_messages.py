@@ -171,7 +171,8 @@ class Walker:
         if not all(map(self._can_load, (*operands, *node.kwargs.values()))):
             return None
         if op in _terms.COMPARISONS:
-            dtype = torch.result_type(*(value(n) if n in tensors else 0.0 for n in operands))
+            examples: Any = (value(n) if n in tensors else 0.0 for n in operands)
+            dtype = torch.result_type(*examples)
         if dtype != torch.bool and (dtype == torch.float64) != self._is_double:
             return None
 

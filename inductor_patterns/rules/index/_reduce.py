@@ -92,7 +92,8 @@ def propose(
         return None
     loads = _terms.loads(message)
     first = max(loads, key=walker.rank, default=None)
-    term = _terms.scaled(message, scatter.scale) if loads else scatter.scale * message
+    scale = scatter.scale
+    term = scale * message if isinstance(message, float) else _terms.scaled(message, scale)
     result = nodes.after_narrowing(root) if _scatter.is_zeros(scatter.base) else root
     is_sorted = bool(_csr.existing(scatter))
     cost = _cost.estimate(root, result, scatter, walker, term, _csr.sharers(scatter), is_sorted)

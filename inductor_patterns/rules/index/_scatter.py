@@ -159,20 +159,17 @@ def _as_put(node: Node) -> Scatter | None:
 
 
 def _as_reduction(node: Node) -> Scatter | None:
-    base, dim, index, values, *named = node.args  # type: Any, Any, Any, Any, Any
-    dim %= value(base).dim()
-    reduce, alpha = _REDUCTIONS.get(named[0] if named else "sum"), node.kwargs.get("alpha", 1)
+    args: Any = node.args
+    options: Any = {"alpha": 1, "include_self": True} | node.kwargs
+    base, dim, index, values, *named = args
+    dim, reduce = dim % value(base).dim(), _REDUCTIONS.get(named[0] if named else "sum")
     if node.target in _ROW_WISE:
         index = row_index(index, dim, base) if has_shape(values, value(index).shape) else None
-    if index is None or reduce is None or not is_finite(alpha):
+    is_known = index is not None and is_finite(options["alpha"])
+    if reduce is None or not is_known or value(values).dim() != value(base).dim():
         return None
-    if value(values).dim() != value(base).dim():
-        return None
-    frame, includes_base = (
-        Frame(value(values).shape, dim, dim + 1),
-        node.kwargs.get("include_self", True),
-    )
-    return Scatter(base, dim, index, values, frame, False, alpha, None, reduce, includes_base)
+    rest = options["alpha"], None, reduce, options["include_self"]
+    return Scatter(base, dim, index, values, Frame(value(values).shape, dim, dim + 1), False, *rest)
 
 
 def as_scatter(node: Node) -> Scatter | None:

@@ -95,6 +95,18 @@ def negation(flag: Term) -> Term:
     return eq(flag, 0.0)
 
 
+def is_true(x: Term) -> Term:
+    return where(x, 1.0, 0.0)
+
+
+def _both(a: Term, b: Term) -> Term:
+    return where(a, is_true(b), 0.0)
+
+
+def _either(a: Term, b: Term) -> Term:
+    return where(a, 1.0, is_true(b))
+
+
 def _log1p(x: Term) -> Term:
     # The quotient makes up for the rounding of 1 + x (Kahan).
     above = add(x, 1.0)
@@ -153,13 +165,12 @@ COMPARISONS: dict[Any, Callable[..., Term]] = {
 }
 # For a result that is bool.
 LOGIC: dict[Any, Callable[..., Term]] = {
-    **dict.fromkeys([aten.logical_not, aten.bitwise_not], negation),
-    **dict.fromkeys([aten.logical_and, aten.bitwise_and], lambda a, b: where(a, is_true(b), 0.0)),
-    **dict.fromkeys([aten.logical_or, aten.bitwise_or], lambda a, b: where(a, 1.0, is_true(b))),
+    aten.logical_not: negation,
+    aten.bitwise_not: negation,
+    aten.logical_and: _both,
+    aten.bitwise_and: _both,
+    aten.logical_or: _either,
+    aten.bitwise_or: _either,
     aten.isnan: lambda x: negation(eq(x, x)),
     aten.where: where,
 }
-
-
-def is_true(x: Term) -> Term:
-    return where(x, 1.0, 0.0)

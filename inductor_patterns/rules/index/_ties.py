@@ -5,6 +5,7 @@ must get its message from whichever of them computed the maximum.
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -34,18 +35,17 @@ def rewrite(ties: list[Node], scatter: Scatter, message: Term, first: Load) -> N
     like, frame = value(scatter.values), scatter.frame
     math = torch.promote_types(like.dtype, torch.float32)
 
-    def build(tie: Node, call: Call) -> Node:
-        def side(node: Node) -> Term:
-            if node is scatter.values:
-                return _terms.rounded(message, like.dtype)
-            found = Walker.to_replace(tie, like).term(node, frame)
-            loads = [*_terms.loads(message), found]
-            fits = (
-                isinstance(found, Load) and _program.count_indices(loads) <= _program.MOST_INDICES
-            )
-            return found if fits else Load(node, frame)
+    def side(node: Node, walker: Walker) -> Term:
+        if node is scatter.values:
+            return _terms.rounded(message, like.dtype)
+        if isinstance(found := walker.term(node, frame), Load):
+            indices = _program.count_indices([*_terms.loads(message), found])
+            return found if indices <= _program.MOST_INDICES else Load(node, frame)
+        return Load(node, frame)
 
-        term = _terms.COMPARISONS[tie.target.overloadpacket](*map(side, tie.args))
+    def build(tie: Any, call: Call) -> Node:
+        sides = (side(node, Walker.to_replace(tie, like)) for node in tie.args)
+        term = _terms.COMPARISONS[tie.target.overloadpacket](*sides)
         messages = _program.write(term, first, like.device, math, call)
         flags = call(fastops._edge_map.default, *messages, math, torch.bool)
         return _program.in_shape(flags, like.shape, call)

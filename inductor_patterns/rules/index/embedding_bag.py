@@ -41,7 +41,7 @@ def _sizes(rowptr: Tensor, indices: Tensor, padding: int) -> Tensor:
     """Of the bags, without their padding, as a column to divide by."""
     if padding < 0:
         return rowptr.diff().clamp(min=1).unsqueeze(1)
-    kept = [(indices != padding).unsqueeze(1)], [], "edge 0", 0
+    kept: Any = [(indices != padding).unsqueeze(1)], [], "edge 0", 0
     return fastops._segment_reduce(*kept, rowptr, None, "sum", torch.float32, None).clamp(min=1)
 
 
