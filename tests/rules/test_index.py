@@ -114,7 +114,7 @@ fastops._index_to_csr(int64, 7, False, None)
 aten.reshape(float32, [-1, 1])
 aten.expand(float32, [-1, 6])
 aten.select.int(int64, 0, 0)
-fastops._segment_reduce([float32, float32], [int64], edge 1;wrap 0 0;mul 0 1, 0, int64, int64, sum, float32, None)""",
+fastops._segment_reduce([float32, float32], [int64], edge 1;wrap 0 0;mul 0 1, 0, int64, int64, sum, float32, None)""",  # noqa: E501
     )
     assert check(function, *inputs).kernels == SUM * 2
 

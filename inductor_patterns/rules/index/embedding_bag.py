@@ -60,7 +60,7 @@ def _pool(
     table: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None, *options: Any
 ) -> Tensor:
     mode, has_last_offset, padding = options
-    rowptr = _rowptr(offsets, offsets.size(0) - has_last_offset, indices)
+    rowptr = _rowptr(offsets, offsets.size(0) - int(has_last_offset), indices)
     messages = _messages(table, indices, weights, indices != padding if padding >= 0 else None)
     if mode == _SUM or padding < 0:
         reduce = "sum" if mode == _SUM else "mean"
