@@ -65,11 +65,11 @@ def is_kernel(node: Node) -> bool:
     return getattr(node.target, "namespace", None) == "fastops"
 
 
-def descendants(roots: Iterable[Node]) -> set[Node]:
-    """With the roots themselves."""
+def descendants(roots: Iterable[Node], through: Callable[[Node], bool] = bool) -> set[Node]:
+    """With the roots themselves, and otherwise only by way of the nodes that `through` accepts."""
     found = set(todo := list(roots))
     while todo:
-        todo += (more := todo.pop().users.keys() - found)
+        todo += (more := set(filter(through, todo.pop().users.keys() - found)))
         found |= more
     return found
 

@@ -7,13 +7,13 @@ after its last reader, and a kernel that Inductor writes may put its result in t
 import operator
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..core import compat, in_place, nodes
-from ..core.nodes import aten, fastops, likely_bytes, source
+from ..core.nodes import aten, fastops, likely_bytes, source, value
 from ..core.saved import KEEPS_SAVED
 from ..core.user_graph import varies
 from . import fusion
@@ -60,9 +60,12 @@ def _size(node: Node, growth: int) -> int:
 
 
 def _scratch(node: Node, growth: int) -> int:
-    """ATen's gradient of a bag sorts the indices, and puts their bags in that order too."""
-    is_bag = node.target is aten._embedding_bag_backward.default
-    return 4 * _bytes(node.all_input_nodes[1].meta["val"], growth) if is_bag else 0
+    args: Any = node.args
+    if node.target is aten._embedding_bag_backward.default:  # which sorts the indices and the bags
+        return 4 * _bytes(value(args[1]), growth)
+    if node.target is fastops._segment_reduce.default and value(node).is_cpu:
+        return sum(_bytes(value(index), growth) for index in args[1])  # in the order of the rows
+    return 0
 
 
 def _loads(graph: Graph) -> dict[Node, dict[Node, bool]]:

@@ -42,6 +42,14 @@ def test_bags_of_one_length_and_narrow_indices(device, dtype):
         assert "embedding_bag" not in check(F.embedding_bag, *inputs).text
 
 
+def test_a_last_offset_before_the_end_as_in_aten():
+    def pool(table):
+        offsets = torch.tensor([0, 2, 4])
+        return F.embedding_bag(torch.arange(6), table, offsets, include_last_offset=True)
+
+    assert "embedding_bag" not in check(pool, leaf(6, 3)).text
+
+
 def test_a_padding_row_reaches_nothing(device):
     table, tokens, offsets = bags(device)
     table = table.detach().index_fill(0, tokens[:1], torch.nan).requires_grad_()

@@ -121,6 +121,43 @@ def test_a_maximum_finds_its_ties_wherever_the_gradient_is_computed(device, dtyp
     )
 
 
+_WINNERS = {
+    "direct": lambda m, largest: m == largest(m),
+    "masked": lambda m, largest: m == largest(m.masked_fill(m < -0.99, -9)),
+    "negated": lambda m, largest: m == -largest(-m),
+    "subtracted": lambda m, largest: m - largest(m) == 0,
+    "widened": lambda m, largest: m.double() == largest(m).double(),
+}
+
+
+@pytest.mark.codegen
+@pytest.mark.parametrize("name", [*_WINNERS, "returned"])
+def test_a_program_finds_the_winners_of_a_maximum(device, name):
+    def winners(x, edge, edges):
+        def largest(messages):
+            return reduce_by(messages, edges[1], "amax")[edges[1]]
+
+        messages = (x[edges[0]] * edge / 8).tanh()
+        return (
+            (messages, largest(messages))
+            if name == "returned"
+            else _WINNERS[name](messages, largest)
+        )
+
+    inputs = [t.detach() for t in graph(device)]
+    fastops.enable(force=True)
+    found, expected = (f(*inputs) for f in (torch.compile(winners), winners))
+    assert_same(*(torch.eq(*r) if name == "returned" else r for r in (found, expected)))
+
+
+def test_a_softmax_over_each_feature_stores_no_message(device):
+    def layer(x, edges):
+        messages = x[edges[0]].relu() + 1e-7
+        return scatter(messages * edge_softmax(messages * 2, edges[1]), edges[1], NODES)
+
+    assert "aten.index" not in check(layer, *graph(device)[::2]).text
+
+
 @pytest.mark.codegen
 def test_inductors_own_maximum_is_compared_with_its_own_messages(device):
     def layer(x, edge, edges):

@@ -81,12 +81,12 @@ class Walker:
         return Walker(self.graph, True, self.dtype, self.device)
 
     @cached_property
-    def _gradients(self) -> set[Node]:
+    def gradients(self) -> set[Node]:
         return nodes.descendants(filter(nodes.is_tangent, self.graph.nodes))
 
     def is_saved(self, node: Node) -> bool:
         """Whether the forward would have to keep it for the kernel."""
-        return self._is_backward and node not in self._gradients
+        return self._is_backward and node not in self.gradients
 
     def new_bytes(self, node: Node) -> int:
         """What it takes to have `node` in memory."""
@@ -128,6 +128,16 @@ class Walker:
         """Whether the kernel would rather read `node` than compute it."""
         term = self.term(node, frame)
         return isinstance(term, Load) and term.index is None and term.node is node
+
+    def computed_nodes(self, node: Node, frame: Frame) -> set[Node]:
+        """Those that the term of `node` stands for, apart from what it loads."""
+        found, todo = set(), [(node, frame)]
+        while todo:
+            node, frame = todo.pop()
+            if node not in found and not isinstance(self.term(node, frame), Load):
+                found.add(node)
+                todo += [(n, self.frames[n]) for n in node.all_input_nodes if n in self.frames]
+        return found
 
     def computed(self, node: Node, frame: Frame, depth: int = 0) -> Term | None:
         term = self._computed(node, frame, depth + 1) if depth < _DEEPEST else None

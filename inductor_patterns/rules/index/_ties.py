@@ -11,23 +11,56 @@ import torch
 from torch.fx import Node
 
 from ...core import nodes
-from ...core.nodes import Call, fastops, value
+from ...core.nodes import Call, aten, fastops, value
 from ...cost import fusion
 from . import _program, _terms
 from ._messages import Walker
 from ._scatter import Scatter
 from ._terms import Load, Term
 
+_SCALINGS = (aten.sub, aten.mul, aten.div, torch.ops.prims.convert_element_type)
 
-def find(root: Node, scatter: Scatter) -> list[Node] | None:
-    """The comparisons of the messages with the result. None if one cannot be rewritten."""
-    later, values = nodes.descendants([root]), scatter.values
-    readers = fusion.readers(fusion.producer(values))
-    ties = [
-        n for n in dict.fromkeys(readers) if n in later and fusion.calls(n, [*_terms.COMPARISONS])
+
+def _keeps_elements(node: Node) -> bool:
+    """Whether a difference in the last bit of its operand may still show in it."""
+    if not isinstance(node.meta.get("val"), torch.Tensor) or node.target is aten.exp.default:
+        return False
+    return not (fusion.is_opaque(node) or fusion.is_scatter(node) or fusion.is_reduction(node))
+
+
+def _only_shifts_exponentials(node: Node) -> bool:
+    """As a softmax's maximum does, whose last bit does not matter."""
+    return node.target is aten.exp.default or (
+        fusion.calls(node, _SCALINGS) and all(map(_only_shifts_exponentials, fusion.readers(node)))
+    )
+
+
+def find(root: Node, scatter: Scatter, walker: Walker, message: Term) -> list[Node] | None:
+    """The comparisons of the messages with the result. None if they may meet in any other way."""
+
+    def followers(roots: list[Node]) -> set[Node]:
+        return nodes.descendants(roots, lambda n: _keeps_elements(n) and n not in walker.gradients)
+
+    def is_like_messages(node: Node) -> bool:
+        is_other = node not in results and nodes.has_kernel(node)
+        return is_other and nodes.are_equal([value(node).numel()], [value(values).numel()])
+
+    def is_tie(node: Node) -> bool:
+        is_comparison = fusion.calls(node, [*_terms.COMPARISONS]) and values in node.args
+        return is_comparison and nodes.are_alike(*node.all_input_nodes)
+
+    results, values = followers([root]), scatter.values
+    meetings = [
+        n for n in sorted(results - {root}) if any(map(is_like_messages, n.all_input_nodes))
     ]
-    are_plain = all(values in tie.args and nodes.are_alike(*tie.all_input_nodes) for tie in ties)
-    return ties if are_plain else None
+    ties = [*filter(is_tie, meetings)]
+    if isinstance(message, Load):  # which has the same bits wherever it is read
+        return ties
+    flags = followers(ties)
+    are_safe = all(node in flags or _only_shifts_exponentials(node) for node in meetings)
+    parts = followers([*walker.computed_nodes(values, scatter.frame)]) - results
+    is_returned = any(user.op == "output" for part in parts for user in part.users)
+    return ties if are_safe and not is_returned else None
 
 
 def rewrite(ties: list[Node], scatter: Scatter, message: Term, first: Load) -> None:

@@ -26,9 +26,6 @@ _FORWARDS = aten._embedding_bag.default, aten._embedding_bag_forward_only.defaul
 
 
 def _rowptr(offsets: Tensor, bags: int, indices: Tensor) -> Tensor:
-    """Given a last offset, ATen ends the last bag there on the CPU, but not on a GPU."""
-    if offsets.is_cpu and nodes.are_equal(offsets.shape, [bags + 1]):
-        return offsets.long().contiguous()
     return torch.cat([offsets[:bags].long(), offsets.new_full([1], indices.size(0)).long()])
 
 
@@ -62,11 +59,14 @@ def _pool(
     mode, has_last_offset, padding = options
     rowptr = _rowptr(offsets, offsets.size(0) - int(has_last_offset), indices)
     messages = _messages(table, indices, weights, indices != padding if padding >= 0 else None)
-    if mode == _SUM or padding < 0:
+    # A last offset should be the number of indices. Only ATen's sum on the CPU ever reads it.
+    reads_last = has_last_offset and table.is_cpu
+    summed = offsets.long().contiguous() if reads_last else rowptr, None
+    if mode == _SUM or (padding < 0 and not reads_last):
         reduce = "sum" if mode == _SUM else "mean"
-        return fastops._segment_reduce(*messages, rowptr, None, reduce, table.dtype, None)
+        return fastops._segment_reduce(*messages, *summed, reduce, table.dtype, None)
     wide = torch.promote_types(table.dtype, torch.float32)
-    sums = fastops._segment_reduce(*messages, rowptr, None, "sum", wide, None)
+    sums = fastops._segment_reduce(*messages, *summed, "sum", wide, None)
     return (sums / _sizes(rowptr, indices, padding)).to(table.dtype)
 
 

@@ -26,7 +26,7 @@ def _propose(is_its_turn: Callable[[Scatter], bool], match: Match) -> Proposal |
         return None
     walker = Walker.to_replace(root, value(root))
     message = walker.message(scatter)
-    ties = _ties.find(root, scatter) if scatter.is_extremum else []
+    ties = _ties.find(root, scatter, walker, message) if scatter.is_extremum else []
     is_stored = _terms.is_stored(message)
     if is_stored or ties is None or not _terms.loads(message):
         return None
