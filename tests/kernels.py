@@ -77,6 +77,17 @@ CALLS = {
     "segments, any program": lambda: index.segment_reduce(
         *every_instruction(20000, 200000), ints(20001), ints(200000), "max", bf16, None
     ),
+    "segments of vectors": lambda: index.segment_reduce(
+        [floats(9999), floats(99)],
+        [],
+        "edge 0;row 1;eq 0 1",
+        0,
+        ints(100),
+        ints(9999),
+        "sum",
+        f32,
+        None,
+    ),
     "edge_map": lambda: index.edge_map(*every_instruction(20000, 200000), f32, torch.bool),
     "edge_dot": lambda: index.edge_dot(x := floats(99, 4, 32), i := ints(999), x, i),
 }

@@ -66,24 +66,26 @@ def compile_and_run(function, *inputs, force=True, **settings):
     return compiled
 
 
-def check(function, *inputs, eps=0, **settings):
+def check(function, *inputs, eps=0, truth=torch.float32, **settings):
     """Compiles `function`, and asserts that it gives eager's outputs and gradients.
 
-    In 16 bits, it must be as near as eager is to a run in float32, within a factor of two. `eps` is
-    that of any dtype inside it that is coarser than its inputs and outputs.
+    In fewer bits than `truth`, it must be as near as eager is to a run in that dtype, within a
+    factor of two. `eps` is that of any dtype inside it that is coarser than its inputs and outputs.
     """
     compiled = compile_and_run(function, *inputs, **settings)
     eager = evaluate(function, *inputs)
-    wide = [t.float() if t.dtype in (torch.float16, torch.bfloat16) else t for t in inputs]
+    wide = [
+        t.to(torch.promote_types(t.dtype, truth)) if t.is_floating_point() else t for t in inputs
+    ]
     exact = eager if all(map(operator.is_, wide, inputs)) else evaluate(function, *wide)
-    for actual, expected, truth in zip(compiled.results, eager, exact, strict=True):
+    for actual, expected, right in zip(compiled.results, eager, exact, strict=True):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         floats = [t for t in (actual, *inputs) if t.is_floating_point()]
         coarsest = max(eps, *(torch.finfo(t.dtype).eps for t in floats))
         # A single rounding costs up to half an eps. In wider dtypes, the order of sums counts too.
         rounding = coarsest / 2 if coarsest > 1e-4 else 4 * coarsest
-        error, eagers = ((t.double() - truth).norm() for t in (actual, expected))
-        assert error <= max(2 * eagers, rounding * truth.double().norm())
+        error, eagers = ((t.double() - right).norm() for t in (actual, expected))
+        assert error <= max(2 * eagers, rounding * right.double().norm())
     return compiled
 
 

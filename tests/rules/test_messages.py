@@ -60,7 +60,7 @@ def test_a_known_function_is_computed_in_the_kernel(device, name):
     def layer(x, edges):
         return scatter(_FUNCTIONS[name](x[edges[0]] - x[edges[1]]), edges[1], NODES)
 
-    compiled = check(layer, *graph(device)[::2])
+    compiled = check(layer, *graph(device)[::2], truth=torch.float64)
     assert compiled.kernels.count("_segment_reduce") == 3
     assert "aten.index" not in compiled.text
 

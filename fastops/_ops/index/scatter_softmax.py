@@ -40,6 +40,7 @@ class _Gradient(Grouped):
 
 class _ScatterSoftmax(Grouped):
     returns_groups = False
+    widens_under_autocast = True
 
     def __init__(self) -> None:
         super().__init__(f"scatter_softmax({GROUPS}) -> Tensor")

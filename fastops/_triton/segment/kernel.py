@@ -89,7 +89,7 @@ def _reduce_slots(
     PRECISE: tl.constexpr = K.PRECISE
     P: tl.constexpr = K.PROGRAM
     row_max, row_sum, error = init((begin + in_columns).shape, K.MATH)
-    fixed = messages.load_fixed(operands, row, begin < end, P)
+    fixed = messages.load_fixed(operands, row + tl.zeros_like(begin), begin < end, P)
     for done in range(0, longest, UNROLL * STEP):
         # Each kind of load is issued for all the entries before the next kind needs it.
         masks, positions, slices, loaded, tiles = (), (), (), (), ()

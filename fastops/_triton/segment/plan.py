@@ -56,7 +56,7 @@ def choose(work: Work) -> Tiling:
     columns = min(widest, 128 // work.itemsize if is_long else 128)
     rows = 2 * WARP * min(max(work.vector, 4), columns) // columns
     unroll = 8 if columns <= 4 else 2 if work.itemsize == 2 or work.entries < 4 * work.rows else 4
-    chunks = 16 if is_long else 96 if work.gathers else 32
+    chunks = 16 if is_long else 96 if work.gathers or columns <= 4 else 32
     tile = Tiling(rows, columns, unroll, 2, work.gathers, chunks, rows)
     programs = cdiv(work.rows, rows) * cdiv(width, columns) // work.multiprocessors  # for each
     if work.entries >= 4 * work.rows:
@@ -70,9 +70,10 @@ def choose(work: Work) -> Tiling:
     return tile._replace(rows=2 * rows, warps=4, span=(2 if programs < 64 else 4) * rows)
 
 
-def _unroll(for_one: int, wide_loads: int) -> int:
-    """Each load in flight takes registers, but one entry at a time would wait for its indices."""
-    return max(for_one // next_power_of_2(max(wide_loads, 1)), 2 if wide_loads <= 4 else 1)
+def _for_loads(tile: Tiling, wide_loads: int) -> Tiling:
+    """Each load in flight takes registers. Narrow slices, which wait on latency, have plenty."""
+    unroll = tile.unroll // next_power_of_2(max(wide_loads, 1))
+    return tile._replace(unroll=max(unroll, min(tile.unroll, 4) if tile.columns <= 4 else 1))
 
 
 def _is_across_rows(outer: int, inner: int) -> bool:
@@ -113,8 +114,7 @@ def _plan(
     columns, cores = outer * inner, launcher.hardware(device).multiprocessors
     gathers = bool(described[1])
     work = Work(outer, rows, inner, entries, bound.itemsize, vector, gathers, cores)
-    tile = choose(work)
-    tile = tile._replace(unroll=_unroll(tile.unroll, bound.wide_loads))
+    tile = _for_loads(choose(work), bound.wide_loads)
     tiles = cdiv(columns, tile.columns)
     most_chunks = cdiv(tile.chunks * cores, tiles)
     chunk = max(cdiv(entries, most_chunks), 8 * tile.unroll, 32)

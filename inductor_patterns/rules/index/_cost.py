@@ -25,8 +25,8 @@ _LARGE_SUMS = 4 << 20  # bytes, in float32
 _INSTRUCTION = 0.3  # copy times, for the CPU's pass over a buffer in L1
 # Stock's time over ours. For a GPU's column sum, and for one whose length is up to the data:
 _WEIGHTED_SUM, _UNSPLIT = 2, 50
-# For a bag's sum, by the device and by whether it is the gradient of the table:
-_ATEN_BAGS = {("cuda", False): 1.5, ("cuda", True): 8, ("cpu", False): 1, ("cpu", True): 2}
+# For the sums of bags on the CPU, by whether they are the gradient of the table:
+_ATEN_BAGS = {False: 1, True: 2}
 _ATEN_BAG_LAUNCHES = 8  # of that gradient, apart from its sort
 
 
@@ -179,21 +179,23 @@ def of_bags(indices: Tensor, rows: Tensor, result: Tensor, sorts: bool) -> Estim
     device, width = hardware(rows.device), hint(rows.size(1))
     if width is None or hint(indices.numel()) is None:
         return reasons.SIZED_BY_DATA
+    if device.is_gpu or device.kernels is None:
+        return reasons.UNMEASURED._replace(advice=reasons.NO_ADVICE)
 
     def cost(growth: int) -> Cost:
         terms, written = model.grown(indices.numel(), growth), likely_bytes(result)
         read = terms * width * rows.itemsize
         _, our_us = model.kernel_us(device, read, "gather_scatter rows", width, written)
-        slower = 1 if device.kernels is None else _ATEN_BAGS[rows.device.type, sorts]
         stock_us = (
-            slower * our_us + sorts * _sort_us(rows, terms, 0) + written / device.bytes_per_us
+            _ATEN_BAGS[sorts] * our_us
+            + sorts * _sort_us(rows, terms, 0)
+            + written / device.bytes_per_us
         )
         our_us += sorts * _sort_us(rows, terms, likely_size(result.size(0)))
         our_us += written / device.bytes_per_us
         host_us = device.host_us["segment"] + device.host_us["inductor"]
         host_us -= device.host_us["aten"] * (_ATEN_BAG_LAUNCHES if sorts else 1)
-        reason = model.as_fast(device, reasons.ATEN_AS_FAST)
-        return Cost(stock_us, our_us, host_us, reason, elements=indices.numel())
+        return Cost(stock_us, our_us, host_us, reasons.ATEN_AS_FAST, elements=indices.numel())
 
     return cost
 

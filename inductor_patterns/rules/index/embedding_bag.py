@@ -29,9 +29,13 @@ def _rowptr(offsets: Tensor, bags: int, indices: Tensor) -> Tensor:
     return torch.cat([offsets[:bags].long(), offsets.new_full([1], indices.size(0)).long()])
 
 
-def _bag_of_each(rowptr: Tensor, indices: Tensor) -> Tensor:
-    positions = torch.arange(indices.size(0), device=indices.device)
-    return torch.searchsorted(rowptr[1:-1].contiguous(), positions, right=True)
+def _bag_of_each(offsets: Tensor, bags: int, indices: Tensor) -> Tensor:
+    """How many later bags have begun by each position, which a sort of their offsets counts.
+
+    On a GPU, Inductor's `searchsorted` overlooks where a slice starts.
+    """
+    counts, _ = fastops._index_to_csr(offsets[1:bags], indices.size(0) + 1, False, None)
+    return counts[1:-1]
 
 
 def _sizes(rowptr: Tensor, indices: Tensor, padding: int) -> Tensor:
@@ -78,14 +82,14 @@ def _table_gradient(
     if mode == _MEAN:
         grad = grad.to(torch.promote_types(dtype, torch.float32)) / _sizes(rowptr, indices, padding)
     csr = fastops._index_to_csr(indices, rows, False, padding if padding >= 0 else None)
-    messages = _messages(grad, _bag_of_each(rowptr, indices), weights, None)
+    messages = _messages(grad, _bag_of_each(offsets, grad.size(0), indices), weights, None)
     return fastops._segment_reduce(*messages, *csr, "sum", dtype, None)
 
 
 def _weights_gradient(
     grad: Tensor, table: Tensor, indices: Tensor, offsets: Tensor, padding: int
 ) -> Tensor:
-    bags = _bag_of_each(_rowptr(offsets, grad.size(0), indices), indices)
+    bags = _bag_of_each(offsets, grad.size(0), indices)
     dots = fastops._edge_dot(grad.unsqueeze(1), bags, table.unsqueeze(1), indices).squeeze(1)
     return dots.masked_fill(indices == padding, 0) if padding >= 0 else dots
 
