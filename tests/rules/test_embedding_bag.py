@@ -31,7 +31,7 @@ def test_values_and_gradients(device, mode, has_last_offset, padding):
 
     compiled = check(pool, *bags(device), *[leaf(50, device=device)] * (mode == "weighted"))
     assert "embedding_bag" not in compiled.text
-    assert compiled.kernels.count("_index_to_csr") == 1
+    assert compiled.kernels.count("_index_to_csr") == 2  # of the indices, and of the offsets
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=dtype_id)

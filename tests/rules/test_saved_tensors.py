@@ -81,8 +81,7 @@ def test_a_table_may_be_edited_after_its_lookup(firing, when, force):
 
     fastops.enable(force=force or firing == "cuda")
     with torch._inductor.config.patch({"cpp.threads": 2}):
-        # Without the table, the kernel would need the products stored.
-        assert ("_segment_reduce" in check_program(program)) == (force or firing == "cuda")
+        assert "_segment_reduce" in check_program(program)
 
 
 def test_logits_that_stock_does_not_save_may_be_edited(firing):

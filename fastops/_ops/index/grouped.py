@@ -44,7 +44,7 @@ def count_groups(index: Tensor, rows: int | None) -> Any:
     if guard_or_false(index.numel() == 0):
         return 0
     count = (index.max().long() + 1).clamp(min=0).item()
-    torch._check(count >= 0)
+    torch.sym_constrain_range(count, min=0)
     return count
 
 
