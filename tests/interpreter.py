@@ -5,6 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
+from fastops._ops.index import segment
 from fastops._triton import launcher
 from fastops._triton.segment import csr
 from fastops._triton.segment import plan as segment_plan
@@ -75,3 +76,4 @@ def set_up(monkeypatch):
     _patch_the_language_once_a_launch(monkeypatch)
     _check_addresses(monkeypatch)
     _use_fewer_programs(monkeypatch)
+    monkeypatch.setattr(segment, "_WIDEST_UNSORTED", 0)  # a GPU always sorts

@@ -31,16 +31,19 @@ std::tuple<Tensor, Tensor> index_to_csr(Tensor index, int64_t rows, bool wraps,
       std::clamp<int64_t>(n / std::max(kGrainSize, buckets), 1, get_num_threads());
   const Tensor counts_tensor = allocate({blocks, buckets}, ScalarType::Long);
   auto* counts = mutable_data<int64_t>(counts_tensor);
+  const int64_t* plain = skip ? nullptr : as_plain_indices(index, rows);
   const auto each_block = [&](auto visit) {
     parallel_for(0, blocks, 1, [&](int64_t first, int64_t last) {
       for (int64_t block = first; block < last; ++block) {
-        visit(indices, counts + block * buckets, n * block / blocks, n * (block + 1) / blocks);
+        const int64_t begin = n * block / blocks, end = n * (block + 1) / blocks;
+        int64_t* own = counts + block * buckets;
+        plain ? visit(plain, own, begin, end) : visit(indices, own, begin, end);
       }
     });
   };
 
   std::atomic<bool> has_bad_index = false;
-  each_block([&](const Indices keys, int64_t* count, int64_t begin, int64_t end) {
+  each_block([&](const auto keys, int64_t* count, int64_t begin, int64_t end) {
     std::fill_n(count, buckets, 0);
     for (int64_t position = begin; position < end; ++position) {
       const int64_t row = keys[position];
@@ -67,7 +70,7 @@ std::tuple<Tensor, Tensor> index_to_csr(Tensor index, int64_t rows, bool wraps,
   });
   std::exclusive_scan(rowptr, rowptr + buckets, rowptr, int64_t{0});
 
-  each_block([=](const Indices keys, int64_t* next, int64_t begin, int64_t end) {
+  each_block([=](const auto keys, int64_t* next, int64_t begin, int64_t end) {
     std::transform(next, next + buckets, rowptr, next, std::plus{});
     for (int64_t position = begin; position < end; ++position) {
       perm[next[keys[position]]++] = position;
@@ -94,6 +97,15 @@ bool any_below(int64_t count, IsBad is_bad) {
 
 }  // namespace
 
+const int64_t* as_plain_indices(const Tensor& index, int64_t rows) {
+  if (index.scalar_type() != ScalarType::Long || !index.is_contiguous()) {
+    return nullptr;
+  }
+  const auto* own = data<int64_t>(index);
+  const auto is_bad = [=](int64_t k) { return (own[k] < 0) | (own[k] >= rows); };
+  return any_below(index.numel(), is_bad) ? nullptr : own;
+}
+
 void check_csr(const Tensor& rowptr_tensor, const std::optional<Tensor>& perm_tensor, int64_t n) {
   for (const Tensor* tensor : {&rowptr_tensor, perm_tensor ? &*perm_tensor : &rowptr_tensor}) {
     STD_TORCH_CHECK(
@@ -101,12 +113,11 @@ void check_csr(const Tensor& rowptr_tensor, const std::optional<Tensor>& perm_te
         "fastops: rowptr and perm must be contiguous vectors of int64");
   }
   const auto* rowptr = data<int64_t>(rowptr_tensor);
-  const auto* perm = perm_tensor ? data<int64_t>(*perm_tensor) : nullptr;
   const int64_t rows = rowptr_tensor.numel() - 1;
   STD_TORCH_CHECK(rows >= 0 && rowptr[0] == 0 && rowptr[rows] <= n &&
                       !any_below(rows, [=](int64_t row) { return rowptr[row] > rowptr[row + 1]; }),
                   "fastops: rowptr must rise from 0 to at most ", n);
-  STD_TORCH_CHECK(!perm || !any_below(n, [=](int64_t k) { return (perm[k] < 0) | (perm[k] >= n); }),
+  STD_TORCH_CHECK(!perm_tensor || n == 0 || as_plain_indices(*perm_tensor, n),
                   "fastops: perm must hold positions below ", n);
 }
 

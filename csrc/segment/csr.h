@@ -6,6 +6,9 @@
 
 namespace fastops {
 
+// Its own memory, if that holds contiguous int64 from 0 to below `rows`. Otherwise null.
+const int64_t* as_plain_indices(const Tensor& index, int64_t rows);
+
 // Raises unless the two are safe to walk, as the results of `_index_to_csr` are. No `perm` stands
 // for the entries in their own order.
 void check_csr(const Tensor& rowptr, const std::optional<Tensor>& perm, int64_t entries);

@@ -155,30 +155,59 @@ void Evaluator<T>::load_slices(const Instruction& instruction, int64_t begin, in
   const S* x = static_cast<const S*>(operand.data);
   const int64_t *slices = operand.slices, *rowptr = messages_.rowptr;
   const int64_t stride = operand.stride, step = operand.inner[0].stride;
-  const int64_t last = messages_.count - 1;
-  const bool is_row = instruction.op == Op::kRow;
-  for (int64_t k = begin, row = row_; k < end; ++k) {
-    while (is_row && rowptr[row + 1] <= k) {
-      ++row;
-    }
-    const S* slice = x + (is_row ? row : slices ? slices[k] : k) * stride;
-    const S* later = slices ? x + slices[std::min(k + kEntriesAhead, last)] * stride : slice;
-    for (const auto [offset, length] : runs) {
-      if (step == 0 || length == 1) {
-        __builtin_prefetch(later + offset, 0, 2);
-        const Vec<T> repeated = splat<T>(static_cast<OpMath<S>>(slice[offset]));
-        for (int64_t i = 0; i < length; i += kWidth<T>) {
-          store(to + i, repeated);
-        }
-      } else if (step == 1) {
-        convert(slice + offset, later + offset, to, length);
-      } else {
-        for (int64_t i = 0; i < length; ++i) {
-          to[i] = static_cast<OpMath<S>>(slice[offset + i * step]);
-        }
+  const int64_t last = messages_.count - 1, first_row = row_;
+  const bool is_row = instruction.op == Op::kRow && !slices;
+  if (!is_row && !slices && runs.size() == 1 && step == 1 && stride == width_) {
+    const S* first = x + runs[0].offset + begin * stride;
+    return convert(first, first, to, (end - begin) * width_);
+  }
+
+  // Calls `copy(from, later, to, length)` for each run. Narrow slices notice every branch here.
+  const auto each_run = [=](auto copy) FASTOPS_LAMBDA {
+    T* next = to;
+    const auto take = [&](Run run, const S* slice, const S* later) FASTOPS_LAMBDA {
+      copy(slice + run.offset, later + run.offset, next, run.length);
+      next += run.length;
+    };
+    int64_t k = begin;
+    if (slices && runs.size() == 1) {
+      const Run run = runs[0];
+      for (const int64_t stop = std::min(end, last - kEntriesAhead); k < stop; ++k) {
+        take(run, x + slices[k] * stride, x + slices[k + kEntriesAhead] * stride);
       }
-      to += length;
     }
+    for (int64_t row = first_row; k < end; ++k) {
+      while (is_row && rowptr[row + 1] <= k) {
+        ++row;
+      }
+      const S* slice = x + (is_row ? row : slices ? slices[k] : k) * stride;
+      const S* later = slices ? x + slices[std::min(k + kEntriesAhead, last)] * stride : slice;
+      for (const Run run : runs) {
+        take(run, slice, later);
+      }
+    }
+  };
+  if (width_ == 1) {
+    each_run([](const S* from, const S* later, T* to, int64_t) FASTOPS_LAMBDA {
+      __builtin_prefetch(later, 0, 2);
+      *to = static_cast<OpMath<S>>(*from);
+    });
+  } else if (step == 0) {
+    each_run([](const S* from, const S* later, T* to, int64_t length) FASTOPS_LAMBDA {
+      __builtin_prefetch(later, 0, 2);
+      const Vec<T> repeated = splat<T>(static_cast<OpMath<S>>(*from));
+      for (int64_t i = 0; i < length; i += kWidth<T>) {
+        store(to + i, repeated);
+      }
+    });
+  } else if (step == 1) {
+    each_run([](auto... run) FASTOPS_LAMBDA { convert(run...); });
+  } else {
+    each_run([=](const S* from, const S*, T* to, int64_t length) FASTOPS_LAMBDA {
+      for (int64_t i = 0; i < length; ++i) {
+        to[i] = static_cast<OpMath<S>>(from[i * step]);
+      }
+    });
   }
 }
 

@@ -52,37 +52,31 @@ Operand as_operand(const Tensor& x, int64_t dim) {
   return copies && x.numel() ? as_operand(as_contiguous(x), dim) : operand;
 }
 
-// `sources[perm]`, checked.
-Tensor sorted_sources(const Indices& sources, const int64_t* perm, int64_t count) {
-  Tensor sorted = allocate({count}, ScalarType::Long);
-  auto* slices = mutable_data<int64_t>(sorted);
-  std::atomic<bool> has_bad_index = false;
-  parallel_for(0, count, kGrainSize, [&, slices, perm](int64_t first, int64_t last) {
-    const Indices local = sources;
-    for (int64_t k = first; k < last; ++k) {
-      if ((slices[k] = local[perm ? perm[k] : k]) < 0) {
-        has_bad_index = true;
-      }
-    }
-  });
-  if (has_bad_index) {
-    sources.check();
-  }
-  return sorted;
-}
-
 }  // namespace
 
-Messages::Messages(const std::vector<Tensor>& tensors, const std::vector<Tensor>& indices,
-                   std::string_view text, int64_t dim, const std::optional<Tensor>& rowptr_tensor,
-                   const std::optional<Tensor>& perm_tensor)
-    : program(parse(text, std::ssize(tensors), std::ssize(indices))) {
+Messages::Messages(const std::vector<Tensor>& tensors, std::string_view text, int64_t indices,
+                   int64_t dim)
+    : program(parse(text, std::ssize(tensors), indices)) {
   for (const Tensor& tensor : tensors) {
     operands.push_back(as_operand(tensor, dim));
   }
   outer = elements(operands[0].outer);
   inner = elements(operands[0].inner);
+}
 
+Messages::Messages(const std::vector<Tensor>& tensors, const std::vector<Tensor>& indices,
+                   std::string_view text, int64_t dim, const Tensor& index, int64_t rows)
+    : Messages(tensors, text, std::ssize(indices), dim) {
+  STD_TORCH_CHECK(rows >= 0, "fastops: bad number of rows ", rows);
+  count = index.numel();
+  row_of = slices_of(index, rows, false, nullptr);
+  bind(indices, dim, count, rows, nullptr);
+}
+
+Messages::Messages(const std::vector<Tensor>& tensors, const std::vector<Tensor>& indices,
+                   std::string_view text, int64_t dim, const std::optional<Tensor>& rowptr_tensor,
+                   const std::optional<Tensor>& perm_tensor)
+    : Messages(tensors, text, std::ssize(indices), dim) {
   const auto edge = std::ranges::find(program, Op::kEdge, &Instruction::op);
   STD_TORCH_CHECK(perm_tensor || !indices.empty() || edge != program.end(),
                   "fastops: nothing tells the number of entries");
@@ -95,8 +89,11 @@ Messages::Messages(const std::vector<Tensor>& tensors, const std::vector<Tensor>
     rowptr = data<int64_t>(*rowptr_tensor);
   }
   count = rowptr ? rowptr[rows] : entries;
-  const int64_t* perm = perm_tensor ? data<int64_t>(*perm_tensor) : nullptr;
+  bind(indices, dim, entries, rows, perm_tensor ? data<int64_t>(*perm_tensor) : nullptr);
+}
 
+void Messages::bind(const std::vector<Tensor>& indices, int64_t dim, int64_t entries, int64_t rows,
+                    const int64_t* perm) {
   std::map<std::tuple<int, int64_t, Op>, const int64_t*> gathered;
   for (const Instruction& load : program) {
     if (!load.is_load()) {
@@ -114,15 +111,38 @@ Messages::Messages(const std::vector<Tensor>& tensors, const std::vector<Tensor>
       operand.slices = perm;
     } else if (load.op == Op::kShared) {
       operand.stride = 0;
-    } else if (load.op != Op::kRow) {
+    } else if (load.op == Op::kRow) {
+      operand.slices = row_of;
+    } else {
       const auto [place, is_new] = gathered.try_emplace({load.args[1], n, load.op});
       if (is_new) {
-        const Indices sources(indices[load.args[1]], n, load.op == Op::kWrap);
-        place->second = data<int64_t>(sorted_.emplace_back(sorted_sources(sources, perm, count)));
+        place->second = slices_of(indices[load.args[1]], n, load.op == Op::kWrap, perm);
       }
       operand.slices = place->second;
     }
   }
+}
+
+const int64_t* Messages::slices_of(const Tensor& index, int64_t n, bool wraps,
+                                   const int64_t* perm) {
+  const Indices sources(index, n, wraps);
+  if (const int64_t* plain = perm ? nullptr : as_plain_indices(index, n)) {
+    return plain;
+  }
+  auto* slices = mutable_data<int64_t>(sorted_.emplace_back(allocate({count}, ScalarType::Long)));
+  std::atomic<bool> has_bad_index = false;
+  parallel_for(0, count, kGrainSize, [&, slices, perm](int64_t first, int64_t last) {
+    const Indices local = sources;
+    for (int64_t k = first; k < last; ++k) {
+      if ((slices[k] = local[perm ? perm[k] : k]) < 0) {
+        has_bad_index = true;
+      }
+    }
+  });
+  if (has_bad_index) {
+    sources.check();
+  }
+  return slices;
 }
 
 bool Messages::are_stored() const {

@@ -41,6 +41,10 @@ class Messages {
            std::string_view text, int64_t dim, const std::optional<Tensor>& rowptr,
            const std::optional<Tensor>& perm);
 
+  // In their own order, where `index` names the row of each.
+  Messages(const std::vector<Tensor>& tensors, const std::vector<Tensor>& indices,
+           std::string_view text, int64_t dim, const Tensor& index, int64_t rows);
+
   // Whether they are just slices of floats, which can be read where they lie.
   bool are_stored() const;
 
@@ -49,8 +53,18 @@ class Messages {
   int64_t outer = 1, inner = 1;
   int64_t count;  // of the entries that are in some row
   const int64_t* rowptr = nullptr;
+  const int64_t* row_of = nullptr;  // each entry, if they are not in CSR order
 
  private:
+  Messages(const std::vector<Tensor>& tensors, std::string_view text, int64_t indices, int64_t dim);
+
+  // Finds the slices of each load.
+  void bind(const std::vector<Tensor>& indices, int64_t dim, int64_t entries, int64_t rows,
+            const int64_t* perm);
+
+  // `index[perm]`, checked against `n` slices.
+  const int64_t* slices_of(const Tensor& index, int64_t n, bool wraps, const int64_t* perm);
+
   std::vector<Tensor> sorted_;  // which `slices` point into
 };
 

@@ -109,7 +109,7 @@ def test_vmap_over_0d_examples(op, device):
 
 
 def test_vmap_runs_our_kernel(op, device):
-    args = op.sample((3, 4), -1, device=device)
+    args = op.sample((9, 10), -1, device=device)
     batched = torch.vmap(_of_tensors(op, args), 1)
     assert kernels_run(batched, *_batch(tensors(args))) == kernels_run(op, *args)
 

@@ -50,6 +50,10 @@ def _valid_calls(device):
             *([x, x, x[:3], x[:1]], [index], f"{program};row 2;shared 3;where 2 3 4", 0),
             *(rowptr, perm, "sum", wide, x[:3]),
         ),
+        "_scatter_reduce": (
+            *([x, x, x[:3]], [index], f"{program};row 2;add 2 3", 0),
+            *(index, 3, "mean", wide),
+        ),
         "_edge_map": ([x, x], [index], program, 0, wide, wide),
         "_scatter_gradient": (x, index, 0, 3, x[:3], x[:3], True),
         "_scatter_softmax_gradient": (x, index, 0, 3, x),
@@ -98,6 +102,8 @@ def _spoiled(argument):
 
 def spoil_every_call(device):
     for name, args in _valid_calls(device).items():
+        if name == "_scatter_reduce" and device != "cpu":
+            continue
         op = getattr(ops, name)
         op(*args)
         for position, argument in enumerate(args):

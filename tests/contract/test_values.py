@@ -22,7 +22,7 @@ def test_every_public_op_is_under_the_contract():
 
 @every_op
 def test_our_kernel_runs(op, backend):
-    ran = kernels_run(op, *op.sample((3, 5), 1, device=backend.device))
+    ran = kernels_run(op, *op.sample((9, 10), 1, device=backend.device))
     expected = [f"_{op.name}"] if op.kernels is None else op.kernels
     assert ran == sorted(f"fastops::{kernel}" for kernel in expected)
 

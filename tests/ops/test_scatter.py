@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fastops
+from fastops._tools.profiling import kernels_run
 
 from ..helpers import DTYPES, assert_accurate, assert_same, dtype_id
 from .test_index import INDICES
@@ -123,6 +124,22 @@ def test_integers_stay_integers():
 
 
 _OPS = [fastops.scatter, fastops.scatter_max, fastops.scatter_min, fastops.scatter_softmax]
+
+
+@pytest.mark.parametrize("op", _OPS)
+def test_narrow_slices_need_no_sort_and_have_the_same_bits_on_any_threads(op):
+    src, index = torch.randn(70000, 3), INDICES["zipf"](70000, 500)
+    kernels = kernels_run(op, src, index)
+    assert "fastops::_scatter_reduce" in kernels
+    assert "fastops::_index_to_csr" not in kernels
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(op(src, index))
+    finally:
+        torch.set_num_threads(threads)
+    assert_same(*results)
 
 
 @pytest.mark.parametrize("op", _OPS)

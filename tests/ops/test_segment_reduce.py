@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fastops._ops.index.segment import edge_map, index_to_csr, reduce_slices, segment_reduce
+from fastops._ops.index.segment import edge_map, index_to_csr, scatter_reduce, segment_reduce
 
 from ..helpers import DTYPES, assert_accurate, assert_same, dtype_id
 from .test_index import INDICES
@@ -34,6 +34,11 @@ def _check(actual, messages, dim, index, reduce):
     assert_accurate(actual, exact, scale.nan_to_num(0, 0).clamp(min=4), terms=messages.numel())
 
 
+def _by_a_sort(x, dim, index, reduce):
+    csr = index_to_csr(index, _ROWS, False, None)
+    return segment_reduce([x], [], "edge 0", dim, *csr, reduce, x.dtype, None)
+
+
 @pytest.mark.parametrize("reduce", ["max", "min", "logsumexp"])
 @pytest.mark.parametrize("kind", ["zipf", "equal"])
 @pytest.mark.parametrize(
@@ -44,8 +49,21 @@ def test_short_long_split_and_empty_rows(backend, reduce, kind, shape, dim):
     for position, special in enumerate([math.nan, math.inf, -math.inf]):
         x[position, position] = special
     index = INDICES[kind](shape[dim], _ROWS).to(backend.device)
-    actual = reduce_slices(x, dim, index_to_csr(index, _ROWS, False, None), reduce)
-    _check(actual, x, dim, index, reduce)
+    _check(_by_a_sort(x, dim, index, reduce), x, dim, index, reduce)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_id)
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((90,), 0), ((70001, 5), 0), ((2, 33000, 4), 1), ((6, 500), 1)], ids=str
+)
+def test_narrow_slices_with_and_without_a_sort(reduce, dtype, shape, dim):
+    x, index = torch.randn(shape, dtype=dtype), INDICES["zipf"](shape[dim], _ROWS - 2).int()
+    for position, special in zip((0, 50, -1), (math.nan, math.inf, -math.inf), strict=True):
+        x.view(-1)[position] = special
+    unsorted = scatter_reduce([x], [], "edge 0", dim, index, _ROWS, reduce, dtype)
+    for actual in (unsorted, _by_a_sort(x, dim, index, reduce)):
+        _check(actual, x, dim, index, reduce)
 
 
 def _small_integers(*shape, like):
@@ -67,7 +85,11 @@ def test_every_kind_of_load(backend, reduce, dtype):
     csr = index_to_csr(index, _ROWS, False, None)
     actual = segment_reduce(operands, [source, other], program, 0, *csr, reduce, dtype, None)
     weighted = ((x[source].view(n, 3, 8) + own[index]) * heads).flatten(1)
-    _check(actual, weighted.where(kept, shared) - x[other], 0, index, reduce)
+    expected = weighted.where(kept, shared) - x[other]
+    _check(actual, expected, 0, index, reduce)
+    if backend.name == "cpu" and reduce != "logsumexp":
+        actual = scatter_reduce(operands, [source, other], program, 0, index, _ROWS, reduce, dtype)
+        _check(actual, expected, 0, index, reduce)
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,13 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callabl
     return call
 
 
+def define_cpu_kernel(schema: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """For one that has no counterpart on a GPU."""
+    _, op = _define(schema)
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    return _compat.without_wrapper(op)
+
+
 def define_in_place(family: str, schema: str) -> None:
     """Given the schema of kernel `_name`, defines `_name_`, which overwrites its first argument."""
     name, arguments = schema.removesuffix(" -> Tensor").split("(Tensor ", 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..core.arguments import check_float, opmath_dtype
 from . import segment
 from .grouped import GROUPS, KNOWN_GROUPS, Grouped, along, extremes_of_groups, spread, sum_groups
-from .segment import naming_bad_indices, resized
+from .segment import Groups, naming_bad_indices, resized
 from .select import index_select
 
 _REDUCTIONS = ("sum", "mean", "max", "min", "logsumexp")
@@ -53,10 +53,7 @@ class _Gradient(Grouped):
     def run(self, src: Tensor, index: Tensor, dim: int, rows: int, *rest: Any) -> Tensor:
         (result, grad, ties), wide = rest, opmath_dtype(src.dtype)
         if ties:
-            csr = segment.index_to_csr(index, rows, False, None)
-            counts = segment.segment_reduce(
-                [src, result], [], _IS_TIED, dim, *csr, "sum", wide, None
-            )
+            counts = Groups(src, dim, index, rows).reduce("sum", _IS_TIED, [result], wide)
             grad = torch.div(grad, counts, out=counts)
         program = _TIED_GRADIENT if ties else _LOGSUMEXP_GRADIENT
         return segment.edge_map([src, result, grad], [index], program, dim, wide, src.dtype)
@@ -89,8 +86,7 @@ class _Scatter(Grouped):
         return src.new_empty(resized(src, dim, rows))
 
     def run(self, src: Tensor, index: Tensor, dim: int, rows: int, reduce: str) -> Tensor:
-        csr = segment.index_to_csr(index, rows, False, None)
-        return segment.reduce_slices(src, dim, csr, reduce)
+        return Groups(src, dim, index, rows).reduce(reduce)
 
     def reference(self, src: Tensor, index: Tensor, dim: int, rows: int, reduce: str) -> Tensor:
         x = src.to(opmath_dtype(src.dtype))
@@ -130,15 +126,12 @@ class _WithWinners(Grouped):
         return values, torch.empty_like(values, dtype=torch.int64)
 
     def run(self, src: Tensor, index: Tensor, dim: int, rows: int) -> Any:
-        n, csr = src.size(dim), segment.index_to_csr(index, rows, False, None)
-        values = segment.reduce_slices(src, dim, csr, self._reduce)
+        n, groups = src.size(dim), Groups(src, dim, index, rows)
+        values = groups.reduce(self._reduce)
         # The first winner has the largest countdown, and an empty group gives 0.
         wide = opmath_dtype(src.dtype) if n <= _EXACT_IN_FLOAT32 else torch.float64
         countdown = spread(torch.arange(n, 0, -1, dtype=wide, device=src.device), dim, src)
-        operands = [src, values, countdown]
-        left = segment.segment_reduce(
-            operands, [], _COUNTDOWN_IF_TIED, dim, *csr, "max", wide, None
-        )
+        left = groups.reduce("max", _COUNTDOWN_IF_TIED, [values, countdown], wide)
         return values, left.neg_().add_(n).long()
 
     def reference(self, src: Tensor, index: Tensor, dim: int, rows: int) -> Any:

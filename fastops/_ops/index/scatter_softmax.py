@@ -7,7 +7,7 @@ from torch import Tensor
 from ..core.arguments import check_float, opmath_dtype
 from . import segment
 from .grouped import GROUPS, KNOWN_GROUPS, Grouped, count_groups, extremes_of_groups, sum_groups
-from .segment import naming_bad_indices
+from .segment import Groups, naming_bad_indices
 
 # Of the input, and of each group's max and then its sum.
 _EXPONENTIAL = "edge 0;row 1;sub 0 1;exp 2"
@@ -28,8 +28,8 @@ class _Gradient(Grouped):
 
     def run(self, result: Tensor, index: Tensor, dim: int, rows: int, grad: Tensor) -> Tensor:
         wide = opmath_dtype(result.dtype)
-        csr = segment.index_to_csr(index, count_groups(index, rows), False, None)
-        sums = segment.segment_reduce([result, grad], [], _PRODUCT, dim, *csr, "sum", wide, None)
+        groups = Groups(result, dim, index, count_groups(index, rows))
+        sums = groups.reduce("sum", _PRODUCT, [grad], wide)
         return segment.edge_map([result, grad, sums], [index], _GRADIENT, dim, wide, result.dtype)
 
     def reference(self, result: Tensor, index: Tensor, dim: int, rows: int, grad: Tensor) -> Tensor:
@@ -55,10 +55,10 @@ class _ScatterSoftmax(Grouped):
 
     def run(self, src: Tensor, index: Tensor, dim: int, rows: int) -> Tensor:
         wide = opmath_dtype(src.dtype)
-        csr = segment.index_to_csr(index, count_groups(index, rows), False, None)
-        operands = [src, segment.reduce_slices(src, dim, csr, "max")]
-        sums = segment.segment_reduce(operands, [], _EXPONENTIAL, dim, *csr, "sum", wide, None)
-        return segment.edge_map([*operands, sums], [index], _PROBABILITY, dim, wide, src.dtype)
+        groups = Groups(src, dim, index, count_groups(index, rows))
+        maxes = groups.reduce("max")
+        sums = groups.reduce("sum", _EXPONENTIAL, [maxes], wide)
+        return segment.edge_map([src, maxes, sums], [index], _PROBABILITY, dim, wide, src.dtype)
 
     def reference(self, src: Tensor, index: Tensor, dim: int, rows: int) -> Tensor:
         x, rows = src.to(opmath_dtype(src.dtype)), count_groups(index, rows)

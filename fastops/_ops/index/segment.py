@@ -28,9 +28,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.registry import define_kernel
+from ..core.registry import define_cpu_kernel, define_kernel
 
 _MESSAGES = "Tensor[] operands, Tensor[] indices, str program, int dim"
+# Up to these, the CPU is quicker without a sort.
+_WIDEST_UNSORTED = 8  # elements of a slice
+_MOST_ACCUMULATORS = 4  # for each entry
 
 
 def resized(x: Tensor, dim: int, size: int) -> list[int]:
@@ -44,6 +47,11 @@ def _empty_csr(index: Tensor, rows: int, *_: Any) -> tuple[Tensor, ...]:
 def _empty_rows(operands: list[Tensor], _: Any, program: str, dim: int, *rest: Any) -> Tensor:
     rowptr, _, _, dtype, _ = rest
     return operands[0].new_empty(resized(operands[0], dim, rowptr.size(0) - 1), dtype=dtype)
+
+
+def _empty_groups(operands: list[Tensor], _: Any, program: str, dim: int, *rest: Any) -> Tensor:
+    _, rows, _, dtype = rest
+    return operands[0].new_empty(resized(operands[0], dim, rows), dtype=dtype)
 
 
 def _empty_messages(
@@ -69,14 +77,47 @@ segment_reduce = define_kernel(
     "Tensor? base) -> Tensor",
     _empty_rows,
 )
+# The same with no sort, by the row that `index` names for each entry. It has no logsumexp.
+scatter_reduce = define_cpu_kernel(
+    f"_scatter_reduce({_MESSAGES}, Tensor index, SymInt rows, str reduce, ScalarType dtype) "
+    "-> Tensor",
+    _empty_groups,
+)
 # It stores the messages, as `dtype`, which may be bool. `math` is float32 or float64.
 edge_map = define_kernel(
     "index", f"_edge_map({_MESSAGES}, ScalarType math, ScalarType dtype) -> Tensor", _empty_messages
 )
 
 
-def reduce_slices(x: Tensor, dim: int, csr: Sequence[Tensor], reduce: str = "sum") -> Tensor:
-    return segment_reduce([x], [], "edge 0", dim, *csr, reduce, x.dtype, None)
+class Groups:
+    """The slices of `x` by their index. It sorts that at most once, for all its reductions."""
+
+    def __init__(
+        self, x: Tensor, dim: int, index: Tensor, rows: int, skip: int | None = None
+    ) -> None:
+        self._x, self._dim, self._index, self._rows, self._skip = x, dim, index, rows, skip
+        self._csr: tuple[Tensor, Tensor] | None = None
+
+    def _needs_no_sort(self, reduce: str) -> bool:
+        if not self._x.is_cpu or self._skip is not None or reduce == "logsumexp":
+            return False
+        entries = self._index.size(0)
+        width = self._x.numel() // max(entries, 1)
+        return 0 < width <= _WIDEST_UNSORTED and self._rows * width <= _MOST_ACCUMULATORS * entries
+
+    def reduce(
+        self,
+        reduce: str,
+        program: str = "edge 0",
+        others: Sequence[Tensor] = (),
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """The operands are `x` and then the `others`. By default the result has x's dtype."""
+        messages, dtype = ([self._x, *others], [], program, self._dim), dtype or self._x.dtype
+        if self._needs_no_sort(reduce):
+            return scatter_reduce(*messages, self._index, self._rows, reduce, dtype)
+        self._csr = self._csr or index_to_csr(self._index, self._rows, False, self._skip)
+        return segment_reduce(*messages, *self._csr, reduce, dtype, None)
 
 
 def check_index(op: str, name: str, index: Tensor, device: torch.device, vector: bool) -> None:

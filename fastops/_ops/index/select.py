@@ -18,14 +18,7 @@ from ..core.arguments import (
 from ..core.registry import Operator
 from ..core.sharding import Axes
 from . import segment
-from .segment import as_vector, check_index, map_batch, naming_bad_indices, resized
-
-
-def _sum_by_index(
-    x: Tensor, dim: int, index: Tensor, rows: int, skip: int | None = None, reduce: str = "sum"
-) -> Tensor:
-    csr = segment.index_to_csr(as_vector(index), rows, False, skip)
-    return segment.reduce_slices(x, dim, csr, reduce)
+from .segment import Groups, as_vector, check_index, map_batch, naming_bad_indices, resized
 
 
 class _IndexSelect(Operator):
@@ -110,7 +103,7 @@ class _IndexSelectBackward(Operator):
     def run(self, grad: Tensor, sizes: Sequence[int], dim: int, index: Tensor) -> Tensor:
         if not sizes:
             return self.run(grad[None], [1], 0, index).resize_(())
-        return _sum_by_index(grad, dim, index, sizes[dim])
+        return Groups(grad, dim, as_vector(index), sizes[dim]).reduce("sum")
 
     def reference(self, grad: Tensor, sizes: Sequence[int], dim: int, index: Tensor) -> Tensor:
         wide = grad.to(opmath_dtype(grad.dtype))
@@ -172,7 +165,7 @@ class _EmbeddingBackward(Operator):
             grad.reshape(indices.numel(), grad.size(-1)),
             None if padding_idx < 0 else padding_idx,
         )
-        return _sum_by_index(grad, 0, indices, rows, skip, "mean" if mean else "sum")
+        return Groups(grad, 0, as_vector(indices), rows, skip).reduce("mean" if mean else "sum")
 
     def reference(self, grad: Tensor, indices: Tensor, rows: int, *options: Any) -> Tensor:
         index = as_vector(indices)
