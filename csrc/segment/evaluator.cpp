@@ -55,7 +55,16 @@ FASTOPS_INLINE void convert(const S* from, const S* later, T* to, int64_t length
       store(to + i, __builtin_convertvector(wide, Vec<T>));
     }
   } else if constexpr (std::is_same_v<OpMath<S>, T>) {
-    return for_each_vector<S>(0, length, [&](int64_t at, auto span) FASTOPS_LAMBDA {
+    for (; i + kInterleave * kWidth<T> <= length; i += kInterleave * kWidth<T>) {
+#pragma GCC unroll 4
+      for (int64_t at = 0; at < kInterleave * kWidth<T>; at += kWidth<T>) {
+        if (at * sizeof(S) % kCacheLine == 0) {
+          __builtin_prefetch(later + i + at, 0, 2);
+        }
+        store(to + i + at, load(from + i + at));
+      }
+    }
+    return for_each_vector<S>(i, length, [&](int64_t at, auto span) FASTOPS_LAMBDA {
       __builtin_prefetch(later + at, 0, 2);
       store(to + at, load(from + at, span));
     });
@@ -89,7 +98,7 @@ Evaluator<T>::Evaluator(const Messages& messages, int64_t outer, int64_t first, 
       last_reader[program[i].args[a]] = i;
     }
   }
-  const int64_t buffer = ceil_div(capacity_ * width, kWidth<T>) + 1;  // in vectors
+  const int64_t buffer = ceil_div(capacity_ * width, kWidth<T>) + kInterleave;  // in vectors
   std::vector<int64_t> places, spare;
   int64_t vectors = 0;
   const auto is_short = [&](size_t i) { return program[i].op == Op::kConst && last_reader[i]; };
@@ -100,7 +109,7 @@ Evaluator<T>::Evaluator(const Messages& messages, int64_t outer, int64_t first, 
       }
     }
     if (is_short(i) || spare.empty()) {
-      places.push_back(std::exchange(vectors, vectors + (is_short(i) ? 1 : buffer)));
+      places.push_back(std::exchange(vectors, vectors + (is_short(i) ? kInterleave : buffer)));
     } else {
       places.push_back(spare.back());
       spare.pop_back();
@@ -217,16 +226,22 @@ void Evaluator<T>::compute(const Instruction& instruction, T* to, int64_t length
   const auto [first, second, third] = instruction.args;
   const Value a = values_[first], b = values_[second], c = values_[third];
   const auto each = [&](auto function) FASTOPS_LAMBDA {
-    const auto at = [](Value value, int64_t i)
-                        FASTOPS_LAMBDA { return load(value.at + (i & value.mask)); };
-#pragma GCC unroll 2
-    for (int64_t i = 0; i < length; i += kWidth<T>) {
-      if constexpr (std::is_invocable_v<decltype(function), V>) {
-        store(to + i, function(at(a, i)));
-      } else if constexpr (std::is_invocable_v<decltype(function), V, V>) {
-        store(to + i, function(at(a, i), at(b, i)));
-      } else {
-        store(to + i, function(at(a, i), at(b, i), at(c, i)));
+    for (int64_t i = 0; i < length; i += kInterleave * kWidth<T>) {
+      const auto results = interleaved([&](int k) FASTOPS_LAMBDA {
+        const auto at = [&](Value value) FASTOPS_LAMBDA {
+          return load(value.at + (i & value.mask) + k * kWidth<T>);
+        };
+        if constexpr (std::is_invocable_v<decltype(function), V>) {
+          return function(at(a));
+        } else if constexpr (std::is_invocable_v<decltype(function), V, V>) {
+          return function(at(a), at(b));
+        } else {
+          return function(at(a), at(b), at(c));
+        }
+      });
+#pragma GCC unroll 4
+      for (int k = 0; k < kInterleave; ++k) {
+        store(to + i + k * kWidth<T>, results[k]);
       }
     }
   };

@@ -46,7 +46,7 @@ class Evaluator {
 
   struct Value {
     T* at;
-    int64_t mask;  // for offsets from there; it is 0 for a constant, which takes one vector
+    int64_t mask;  // for offsets from there; it is 0 for a constant, which takes a few vectors
   };
 
   void move_window(int64_t begin, int64_t end);
