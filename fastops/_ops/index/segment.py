@@ -113,7 +113,8 @@ class Groups:
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         """The operands are `x` and then the `others`. By default the result has x's dtype."""
-        messages, dtype = ([self._x, *others], [], program, self._dim), dtype or self._x.dtype
+        messages: Any = [self._x, *others], [], program, self._dim
+        dtype = dtype or self._x.dtype
         if self._needs_no_sort(reduce):
             return scatter_reduce(*messages, self._index, self._rows, reduce, dtype)
         self._csr = self._csr or index_to_csr(self._index, self._rows, False, self._skip)
