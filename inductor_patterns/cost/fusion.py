@@ -11,6 +11,8 @@ from ..core.nodes import (
     CAST,
     HALF_DTYPES,
     aten,
+    axes,
+    descendants,
     hint,
     is_backward,
     is_view,
@@ -81,6 +83,24 @@ def readers(node: Node) -> Iterator[Node]:
 
 def is_stored(node: Node) -> bool:
     return any(map(is_opaque, readers(node)))
+
+
+def _sums_columns(node: Node) -> bool:
+    if node.target is not aten.sum.dim_IntList:
+        return False
+    summed = axes(node.args[1], source(node))
+    return 0 in summed and value(source(node)).dim() - 1 not in summed
+
+
+def is_stored_for_reuse(node: Node, reads: int) -> bool:
+    """Whether a pointwise `node`, which reads so many buffers, is stored for a sum down columns.
+
+    Inductor computes such a node once for all its users, and that sum gets a loop of its own.
+    """
+    if len(node.users) < 2 or reads <= compat.inductor_config.realize_reads_threshold:
+        return False
+    fused = descendants([node], lambda n: not (is_opaque(n) or is_reduction(n) or is_scatter(n)))
+    return any(_sums_columns(user) for part in fused for user in part.users)
 
 
 def is_read_unrounded(node: Node) -> bool:

@@ -72,6 +72,7 @@ def _loads(graph: Graph) -> dict[Node, dict[Node, bool]]:
     """For each buffer, those that its kernel reads, and whether it does so element by element."""
     stored: dict[Node, dict[Node, bool]] = {}
     fused: dict[Node, dict[Node, bool]] = {}
+    reused: set[Node] = set()  # whose pointwise readers join its kernel, and so cannot overwrite it
     for node in graph.nodes:
         is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
         is_write = node.target is aten.copy_.default
@@ -81,13 +82,18 @@ def _loads(graph: Graph) -> dict[Node, dict[Node, bool]]:
         for operand in map(owner, node.all_input_nodes):
             is_gathered = fusion.is_gather(node) and operand is owner(source(node))
             for buffer, in_step in (
-                {operand: True} if operand in stored else fused.get(operand, {})
+                {operand: operand not in reused} if operand in stored else fused.get(operand, {})
             ).items():
                 loads[buffer] = loads.get(buffer, True) and in_step and not is_gathered
         is_item = node.target is operator.getitem
         is_buffer = is_write or is_item or fusion.is_reduction(node) or fusion.is_scatter(node)
-        is_needed = any(map(_is_called, fusion.readers(node)))
-        (stored if is_buffer or is_needed or _is_called(node) else fused)[node] = loads
+        if is_buffer or any(map(_is_called, (node, *fusion.readers(node)))):
+            stored[node] = loads
+        elif fusion.is_stored_for_reuse(node, len(loads)):
+            stored[node] = loads
+            reused.add(node)
+        else:
+            fused[node] = loads
     return stored
 
 

@@ -171,3 +171,26 @@ def test_a_head_holds_no_more_than_its_logits_until_the_backward(rows, fires):
     inputs = [torch.randn(n, 256, requires_grad=True) for n in (rows, 16000)]
     report = fastops.explain(lambda x, w: F.cross_entropy(x @ w.T, torch.arange(rows)), *inputs)
     assert (report[0].fired, report[0].reason == reasons.FEW_ROWS.why) == (fires, not fires)
+
+
+def _add(messages, index, rows):
+    return messages.new_zeros(rows, *messages.shape[1:]).index_add(0, index, messages)
+
+
+def test_a_norm_by_graph_stores_nothing_for_the_gradient_of_its_weight():
+    def norm(x, weight, batch):
+        centred = x - _add(x, batch, 64)[batch] / 300
+        return (weight * centred / _add(centred * centred, batch, 64).sqrt()[batch]).relu()
+
+    x, weight = (torch.randn(shape, requires_grad=True) for shape in ((20000, 64), (64,)))
+    assert "_segment_reduce" in no_worse(norm, x, weight, torch.randint(64, (20000,)))
+
+
+def test_no_part_of_the_messages_is_stored_to_be_repeated():
+    def layer(vectors, x, filters, directions, source, target):
+        a, b = (x[source] * filters).unsqueeze(1).chunk(2, -1)
+        return _add(vectors[source] * a + b * directions, target, len(x))
+
+    shapes = (2000, 3, 32), (2000, 64), (30000, 64)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    no_worse(layer, *inputs, torch.randn(30000, 3, 1), *torch.randint(2000, (2, 30000)))

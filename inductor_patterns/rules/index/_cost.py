@@ -9,7 +9,7 @@ from torch.fx import Node
 from ...core import reasons, saved
 from ...core.compat import parallel_num_threads
 from ...core.cost import Cost, Estimate
-from ...core.nodes import HALF_DTYPES, hint, hinted_shape, likely_bytes, likely_size, value
+from ...core.nodes import HALF_DTYPES, hint, hinted_shape, likely_bytes, likely_size, source, value
 from ...core.reasons import Reason
 from ...core.user_graph import varies
 from ...cost import fusion, model
@@ -36,11 +36,18 @@ def entry(kind: str, outer: int, inner: int, is_serial: bool) -> tuple[str, int]
     return f"{kind} {layout}{' serial' * is_serial}", width
 
 
+def _is_large(load: Load) -> bool:
+    """Whether it is, or is cut from, a tensor with over a quarter of the messages' elements."""
+    whole = getattr(value(fusion.producer(load.node)), "shape", ())
+    own, messages = (math.prod(map(likely_size, shape)) for shape in (whole, load.frame.shape))
+    return _program.is_wide(load) or 4 * own > messages
+
+
 def stores_large(walker: Walker, loads: list[Load], result: Node) -> bool:
     """Whether a tensor of the size of the messages, which stock never stores, would be."""
     return any(
         load.index is None
-        and _program.is_wide(load)
+        and _is_large(load)
         and walker.new_bytes(load.node)
         and not fusion.is_in_memory(load.node)
         and not saved.is_saved_by_stock(fusion.producer(load.node))
@@ -146,6 +153,11 @@ def estimate(
     return cost
 
 
+def _reads(term: Term) -> int:
+    loads = _terms.loads(term)
+    return len({load.node for load in loads}) + _program.count_indices(loads)
+
+
 def of_column_sum(result: Node, frame: Frame, walker: Walker, term: Term) -> Estimate | Reason:
     like, loads, columns = value(result), _terms.loads(term), math.prod(frame.shape[frame.end :])
     if (width := hint(columns)) is None:
@@ -154,6 +166,11 @@ def of_column_sum(result: Node, frame: Frame, walker: Walker, term: Term) -> Est
         return reasons.STORES_LARGE
     device, unfused = hardware(like.device), unfused_bytes(walker, loads)
     stock_copies, our_copies = extra_copies(term, device.is_gpu)
+    parts = walker.computed_nodes(source(result), frame)
+    saves_memory = any(
+        fusion.is_stored_for_reuse(part, _reads(walker.term(part, walker.frames[part])))
+        for part in parts & walker.frames.keys()
+    )
 
     def cost(growth: int) -> Cost:
         entries = model.grown(frame.entries, growth)
@@ -168,7 +185,7 @@ def of_column_sum(result: Node, frame: Frame, walker: Walker, term: Term) -> Est
         scale = entries / max(likely_size(frame.entries), 1)
         stored_us = sum(model.storing_us(device, scale * size) for size in unfused)
         stock_us = our_us if device.kernels is None else stock_us
-        rest = model.as_fast(device), ((stored_us, reasons.FUSED_WITH_INPUT),), False
+        rest = model.as_fast(device), ((stored_us, reasons.FUSED_WITH_INPUT),), saves_memory
         return Cost(stock_us, our_us, device.host_us["segment"], *rest, math.prod(frame.shape))
 
     return cost
