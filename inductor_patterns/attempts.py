@@ -21,8 +21,8 @@ from .manager import Outcome, apply_rules
 _ALLOWANCE = 0.01
 _LEAST_EXCESS = 64 << 10
 _BLAMING_ATTEMPTS = 3
-# A graph that is little but a scatter has no memory to spare for sorted indices. It gets them all
-# the same if that makes it this many times as fast.
+# A graph that is little but a scatter has no memory to spare for sorted indices. If its kernels
+# cannot do without, it gets them all the same where that makes it this many times as fast.
 _WORTH_A_SORT = 1.5
 # Where sizes vary, a later batch may be so large that only the tensors that grow with it matter.
 _LARGE_GROWTH = 1024
@@ -33,6 +33,7 @@ class _Attempt(NamedTuple):
     decisions: list[report.Decision]
     outcome: Outcome
     vetoed: set[str] | None  # as `apply_rules` takes them
+    sorts: bool
 
 
 def _excess(ours: memory.Usage, stock: memory.Usage) -> tuple[int, frozenset[str]]:
@@ -69,17 +70,21 @@ def _culprits(attempt: _Attempt, ours: memory.Usage, stock: memory.Usage) -> set
 
 
 def _attempt(
-    stock: saved.Stock, joint: GraphModule, settings: Settings, vetoed: set[str] | None
+    stock: saved.Stock,
+    joint: GraphModule,
+    settings: Settings,
+    vetoed: set[str] | None,
+    sorts: bool = True,
 ) -> _Attempt:
     decisions: list[report.Decision] = []
     with report.holding_back(decisions), saved.comparing_with(stock):
-        outcome = apply_rules(joint.graph, Stage.JOINT, settings, vetoed)
+        outcome = apply_rules(joint.graph, Stage.JOINT, settings, vetoed, sorts)
     has_kernels = any(map(is_kernel, joint.graph.nodes))
     graphs = saved.split(stock, joint)
     for module in graphs if has_kernels else ():
         apply_rules(module.graph, Stage.SPLIT, settings)
         module.recompile()
-    return _Attempt(graphs, decisions, outcome, vetoed)
+    return _Attempt(graphs, decisions, outcome, vetoed, sorts)
 
 
 def _within_memory(
@@ -89,9 +94,13 @@ def _within_memory(
     tried: list[tuple[_Attempt, memory.Usage]] = []
     while True:
         tried.append((attempt, ours := memory.usage(attempt.graphs, stock.outputs, growth)))
+        excess, _ = _excess(ours, theirs)
+        if 0 < excess <= ours.sorted_bytes and attempt.outcome.can_drop_sorts:
+            attempt = _attempt(stock, stock.copy(), settings, attempt.vetoed, sorts=False)
+            continue
         # The speed-up is known only for the present sizes.
         is_much_faster = attempt.outcome.speed_up >= _WORTH_A_SORT or growth > 1
-        if _excess(ours, theirs)[0] <= ours.sorted_bytes * is_much_faster:
+        if excess <= ours.sorted_bytes * is_much_faster:
             return attempt
         if not attempt.outcome.operands:  # so the rewrites that are required are to blame
             least = min((usage for _, usage in tried), key=lambda usage: _excess(usage, theirs)[0])
@@ -99,7 +108,7 @@ def _within_memory(
         culprits = _culprits(attempt, ours, theirs)
         is_last = not culprits or len(tried) > _BLAMING_ATTEMPTS
         vetoed = None if is_last else culprits.union(attempt.vetoed or ())
-        attempt = _attempt(stock, stock.copy(), settings, vetoed)
+        attempt = _attempt(stock, stock.copy(), settings, vetoed, attempt.sorts)
 
 
 def _growths(joint: GraphModule) -> list[int]:
@@ -122,7 +131,7 @@ def rewrite(stock: saved.Stock, settings: Settings) -> Sequence[GraphModule]:
             report.warn_once("a graph's memory could not be weighed, so it gets no kernels", error)
             attempt = _attempt(stock, stock.copy(), settings, None)
     if agrees:
-        attempt = _attempt(stock, stock.copy(), settings, attempt.vetoed)
+        attempt = _attempt(stock, stock.copy(), settings, attempt.vetoed, attempt.sorts)
     for decision in attempt.decisions:
         report.add(decision)
     return attempt.graphs

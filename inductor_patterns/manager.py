@@ -28,6 +28,7 @@ from .rules import MODULES
 class Outcome(NamedTuple):
     operands: set[str]  # of the kernels that the graph could do without, by their nodes' names
     speed_up: float  # as estimated
+    can_drop_sorts: bool
 
 
 def load(name: str) -> Rule:
@@ -42,8 +43,11 @@ def _largest_operand(match: Match) -> Tensor | None:
 class _Pass:
     """One stage of all the rules, on one graph."""
 
-    def __init__(self, graph: Graph, settings: Settings, vetoed: Container[str] | None) -> None:
-        self._graph, self._settings, self._vetoed = graph, settings, vetoed
+    def __init__(
+        self, graph: Graph, settings: Settings, vetoed: Container[str] | None, sorts: bool
+    ) -> None:
+        self._graph, self._settings, self._vetoed, self._sorts = graph, settings, vetoed, sorts
+        self.can_drop_sorts = False
         self.steps: dict[torch.device, Step] = {}
         self._reported: set[Node] = set()  # several patterns may match at one node
         self.operands: set[str] = set()
@@ -72,7 +76,9 @@ class _Pass:
 
         reason = self._reason_against_kernels(proposal)
         if reason is None and name not in self._settings.forced:
+            proposal = proposal if self._sorts else proposal.unsorted or proposal
             reason = self._reason_to_decline(proposal)
+            self.can_drop_sorts |= reason is None and proposal.unsorted is not None
         if reason is None or proposal.required:
             saved.before_rewrite()
         if reason is None:
@@ -133,10 +139,17 @@ def _surviving_failure(name: str) -> Iterator[None]:
 
 
 def apply_rules(
-    graph: Graph, stage: Stage, settings: Settings, vetoed: Container[str] | None = ()
+    graph: Graph,
+    stage: Stage,
+    settings: Settings,
+    vetoed: Container[str] | None = (),
+    sorts: bool = True,
 ) -> Outcome:
-    """No kernel gets an operand whose name is `vetoed`, unless by force. None stands for all."""
-    rules, rules_pass = {}, _Pass(graph, settings, vetoed)
+    """No kernel gets an operand whose name is `vetoed`, unless by force. None stands for all.
+
+    Unless it `sorts`, each rewrite that has a form without sorted indices takes that.
+    """
+    rules, rules_pass = {}, _Pass(graph, settings, vetoed, sorts)
     for name in settings.enabled:
         with _surviving_failure(name):
             rules[name] = load(name)
@@ -146,4 +159,4 @@ def apply_rules(
                 if rewrite.stage is stage:
                     rules_pass.apply(name, rewrite)
     speed_ups = (step.speed_up for step in rules_pass.steps.values())
-    return Outcome(rules_pass.operands, max(speed_ups, default=1))
+    return Outcome(rules_pass.operands, max(speed_ups, default=1), rules_pass.can_drop_sorts)

@@ -28,15 +28,12 @@ void map_edges(const Messages& messages, const Tensor& result) {
   const bool non_temporal = exceeds_cache(result);
   parallel_for(0, messages.outer * count, ceil_div(kGrainSize, inner), [&](int64_t a, int64_t b) {
     for (int64_t outer = a / count; outer * count < b; ++outer) {
-      std::vector<Evaluator<T>> evaluators;
-      for (int64_t first = 0; first < inner; first += kColumns) {
-        evaluators.emplace_back(messages, outer, first, std::min(kColumns, inner - first));
-      }
-      const int64_t stop = std::min(b - outer * count, count), step = evaluators[0].capacity();
+      std::vector<Evaluator<T>> of_tile = evaluators<T>(messages, outer, 0, inner);
+      const int64_t stop = std::min(b - outer * count, count), step = of_tile[0].capacity();
       for (int64_t begin = std::max<int64_t>(a - outer * count, 0); begin < stop; begin += step) {
         const int64_t entries = std::min(step, stop - begin);
         for (int64_t tile = 0; tile < tiles; ++tile) {
-          const T* values = evaluators[tile].evaluate(begin, begin + entries);
+          const T* values = of_tile[tile].evaluate(begin, begin + entries);
           const int64_t width = std::min(kColumns, inner - tile * kColumns);
           const int64_t run = tiles == 1 ? entries : 1;  // of entries that are side by side
           Out* to = out + (outer * count + begin) * inner + tile * kColumns;

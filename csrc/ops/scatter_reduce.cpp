@@ -18,6 +18,7 @@ namespace {
 
 constexpr int64_t kMostBlocks = 16;
 constexpr int64_t kEntriesAhead = 24;
+constexpr size_t kCachedBytes = 256 << 10;
 
 // In double, so that the error does not grow with the number of entries.
 struct Add {
@@ -52,10 +53,12 @@ FASTOPS_INLINE void combine_into(State* states, const T* values, int64_t width) 
 }
 
 // With `kCounts`, a row's accumulators are followed by the number of its entries.
-template <class Combine, bool kCounts, class T, class State>
+template <class Combine, bool kCounts, bool kIsVector, class T, class State>
 void reduce_block(const Messages& messages, int64_t outer, int64_t begin, int64_t end, int64_t rows,
                   State* states) {
-  const int64_t width = messages.inner, stride = width + kCounts, *row_of = messages.row_of;
+  const int64_t width = kIsVector ? 1 : messages.inner, stride = width + kCounts;
+  const int64_t* row_of = messages.row_of;
+  const bool prefetches = !kIsVector && rows * stride * sizeof(State) > kCachedBytes;
   std::fill_n(states, rows * stride, Combine::kInitial);
   for (int64_t row = 0; kCounts && row < rows; ++row) {
     states[row * stride + width] = 0;
@@ -64,9 +67,11 @@ void reduce_block(const Messages& messages, int64_t outer, int64_t begin, int64_
   for (int64_t k = begin; k < end;) {
     const int64_t stop = std::min(k + evaluator.capacity(), end);
     for (const T* values = evaluator.evaluate(k, stop); k < stop; ++k, values += width) {
-      const State* later = states + row_of[std::min(k + kEntriesAhead, end - 1)] * stride;
-      __builtin_prefetch(later, 1);
-      __builtin_prefetch(later + stride - 1, 1);
+      if (prefetches) {
+        const State* later = states + row_of[std::min(k + kEntriesAhead, end - 1)] * stride;
+        __builtin_prefetch(later, 1);
+        __builtin_prefetch(later + stride - 1, 1);
+      }
       State* own = states + row_of[k] * stride;
       combine_into<Combine>(own, values, width);
       if constexpr (kCounts) {
@@ -89,13 +94,14 @@ void reduce_unsorted(const Messages& messages, int64_t rows, Out* out) {
     return all + (outer * blocks + block) * rows * stride;
   };
 
+  const auto reduce = width == 1 ? reduce_block<Combine, kCounts, true, OpMath<Out>, State>
+                                 : reduce_block<Combine, kCounts, false, OpMath<Out>, State>;
   const int64_t grain = ceil_div(kGrainSize, n + rows);
   parallel_for(0, messages.outer * blocks, grain, [&](int64_t first, int64_t last) {
     for (int64_t task = first; task < last; ++task) {
       const int64_t outer = task / blocks, block = task % blocks;
-      reduce_block<Combine, kCounts, OpMath<Out>>(messages, outer, n * block / blocks,
-                                                  n * (block + 1) / blocks, rows,
-                                                  states(outer, block));
+      reduce(messages, outer, n * block / blocks, n * (block + 1) / blocks, rows,
+             states(outer, block));
     }
   });
 
@@ -123,7 +129,7 @@ Tensor scatter_reduce(std::vector<Tensor> operands, std::vector<Tensor> indices,
                       std::string reduce, ScalarType dtype) {
   STD_TORCH_CHECK(reduce == "sum" || reduce == "mean" || reduce == "max" || reduce == "min",
                   "fastops: unknown reduction ", reduce);
-  const Messages messages(operands, indices, program, dim, index, rows);
+  const Messages messages(operands, indices, program, dim, index, rows, false);
   STD_TORCH_CHECK(messages.inner <= Evaluator<float>::kColumns, "fastops: the slices are too wide");
   std::vector<int64_t> sizes = operands[0].sizes().vec();
   sizes[dim] = rows;

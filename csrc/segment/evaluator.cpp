@@ -189,8 +189,10 @@ void Evaluator<T>::load_slices(const Instruction& instruction, int64_t begin, in
       while (is_row && rowptr[row + 1] <= k) {
         ++row;
       }
-      const S* slice = x + (is_row ? row : slices ? slices[k] : k) * stride;
-      const S* later = slices ? x + slices[std::min(k + kEntriesAhead, last)] * stride : slice;
+      const auto slice_of = [&](int64_t entry) FASTOPS_LAMBDA {
+        return x + (is_row ? row : slices ? slices[entry] : entry) * stride;
+      };
+      const S *slice = slice_of(k), *later = slice_of(std::min(k + kEntriesAhead, last));
       for (const Run run : runs) {
         take(run, slice, later);
       }

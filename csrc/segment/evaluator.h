@@ -2,6 +2,7 @@
 // L1, so choosing it costs nothing that matters, and no message reaches memory.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -63,5 +64,16 @@ class Evaluator {
   int64_t begin_ = 0, end_ = 0;
   int64_t row_ = 0;  // which holds entry `begin_`
 };
+
+// One for each tile of the columns from `begin` to `end`. The first has the least capacity.
+template <class T>
+std::vector<Evaluator<T>> evaluators(const Messages& messages, int64_t outer, int64_t begin,
+                                     int64_t end) {
+  std::vector<Evaluator<T>> tiles;
+  for (int64_t first = begin; first < end; first += Evaluator<T>::kColumns) {
+    tiles.emplace_back(messages, outer, first, std::min(Evaluator<T>::kColumns, end - first));
+  }
+  return tiles;
+}
 
 }  // namespace fastops

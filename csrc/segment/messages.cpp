@@ -65,11 +65,12 @@ Messages::Messages(const std::vector<Tensor>& tensors, std::string_view text, in
 }
 
 Messages::Messages(const std::vector<Tensor>& tensors, const std::vector<Tensor>& indices,
-                   std::string_view text, int64_t dim, const Tensor& index, int64_t rows)
+                   std::string_view text, int64_t dim, const Tensor& index, int64_t rows,
+                   bool wraps)
     : Messages(tensors, text, std::ssize(indices), dim) {
   STD_TORCH_CHECK(rows >= 0, "fastops: bad number of rows ", rows);
   count = index.numel();
-  row_of = slices_of(index, rows, false, nullptr);
+  row_of = slices_of(index, rows, wraps, nullptr);
   bind(indices, dim, count, rows, nullptr);
 }
 

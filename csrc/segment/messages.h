@@ -43,7 +43,7 @@ class Messages {
 
   // In their own order, where `index` names the row of each.
   Messages(const std::vector<Tensor>& tensors, const std::vector<Tensor>& indices,
-           std::string_view text, int64_t dim, const Tensor& index, int64_t rows);
+           std::string_view text, int64_t dim, const Tensor& index, int64_t rows, bool wraps);
 
   // Whether they are just slices of floats, which can be read where they lie.
   bool are_stored() const;

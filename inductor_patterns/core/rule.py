@@ -47,6 +47,7 @@ class Proposal:
     required: Callable[[bool], object] | None = None
     otherwise: Callable[[], object] | None = None  # what declining takes
     is_reported: bool = True  # if not, another match tells that the rule fired
+    unsorted: "Proposal | None" = None  # for a step that has no memory for sorted indices
 
 
 def replacing(

@@ -65,6 +65,9 @@ def _scratch(node: Node, growth: int) -> int:
         return 4 * _bytes(value(args[1]), growth)
     if node.target is fastops._segment_reduce.default and value(node).is_cpu:
         return sum(_bytes(value(index), growth) for index in args[1])  # in the order of the rows
+    if node.target is fastops._scatter_add.default:  # which reads only int64 in place
+        narrow = (t for t in map(value, (*args[1], args[4])) if t.dtype != torch.int64)
+        return sum(2 * _bytes(index, growth) for index in narrow)
     return 0
 
 

@@ -54,6 +54,7 @@ def _valid_calls(device):
             *([x, x, x[:3]], [index], f"{program};row 2;add 2 3", 0),
             *(index, 3, "mean", wide),
         ),
+        "_scatter_add": ([x, x], [index], program, 0, index - 3, 3, True, wide, x[:3]),
         "_edge_map": ([x, x], [index], program, 0, wide, wide),
         "_scatter_gradient": (x, index, 0, 3, x[:3], x[:3], True),
         "_scatter_softmax_gradient": (x, index, 0, 3, x),
@@ -102,7 +103,7 @@ def _spoiled(argument):
 
 def spoil_every_call(device):
     for name, args in _valid_calls(device).items():
-        if name == "_scatter_reduce" and device != "cpu":
+        if name in ("_scatter_reduce", "_scatter_add") and device != "cpu":
             continue
         op = getattr(ops, name)
         op(*args)

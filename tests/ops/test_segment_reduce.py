@@ -113,6 +113,21 @@ def test_slices_of_any_shape(backend, outer, inner, kind):
     _check(segment_reduce(*messages, *csr, "sum", x.dtype, None), expected, dim, index, "sum")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=dtype_id)
+@pytest.mark.parametrize(("outer", "inner"), [((), ()), ((), (2, 150)), ((3,), (21,))], ids=str)
+def test_a_sum_into_its_result_has_the_bits_of_torchs(dtype, outer, inner):
+    dim, index = len(outer), INDICES["zipf"](3000, _ROWS)
+    x, base = (torch.randn(*outer, rows, *inner, dtype=dtype) for rows in (3000, _ROWS))
+    messages = [x, base], [], "edge 0;row 1;sub 0 1", dim
+    add = torch.ops.fastops._scatter_add
+    for start, given in ((base, base), (torch.zeros_like(base), None)):
+        expected = start.index_add(dim, index, x - base.index_select(dim, index))
+        assert_same(add(*messages, index, _ROWS, False, dtype, given), expected)
+        assert_same(add(*messages, (index - _ROWS).int(), _ROWS, True, dtype, given), expected)
+    with pytest.raises(IndexError, match="out of range"):
+        add(*messages, index - 1, _ROWS, False, dtype, None)
+
+
 def test_entries_in_their_own_order(backend):
     x = _small_integers(3000, 20, like=torch.empty(0, device=backend.device))
     rowptr = torch.tensor([0, 0, 3, 2999], device=backend.device)

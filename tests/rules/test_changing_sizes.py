@@ -26,7 +26,8 @@ def batches(*rows):
 
 
 def test_a_small_step_is_compiled_again_once_a_batch_is_large():
-    found = fires_at(log_probs, batches(4, 7, 9000, 20000, 3), dynamic=True)
+    with fresh_cache():  # an earlier run's graph for large batches would serve the small ones
+        found = fires_at(log_probs, batches(4, 7, 9000, 20000, 3), dynamic=True)
     assert found == ([False, False, True, True, True], 2)
 
 

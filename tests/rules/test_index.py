@@ -14,6 +14,7 @@ from ..helpers import assert_same, dtype_id
 from .graphs import check, compile_and_run, evaluate
 
 SUM = ["_index_to_csr", "_segment_reduce"]
+UNSORTED_SUM = ["_scatter_add"]
 
 
 def leaf(*shape, device="cpu", dtype=torch.float32):
@@ -182,11 +183,12 @@ def test_default_settings(device):
         return check(lambda x, index: x[index], *inputs, force=False).kernels
 
     large = 60000, 2048 if device == "cuda" else 32
-    assert kernels(*large) == SUM
+    expected = SUM if device == "cuda" else UNSORTED_SUM  # sorted indices would raise the peak
+    assert kernels(*large) == expected
     assert not kernels(10, 32)
     torch.use_deterministic_algorithms(True)
     try:
-        assert kernels(*large) == SUM
+        assert kernels(*large) == expected
     finally:
         torch.use_deterministic_algorithms(False)
 
@@ -205,7 +207,7 @@ def test_one_threads_plain_adds_are_left_while_they_hit_the_cache():
         return check(lambda x, index: x[index], *inputs, force=False).kernels
 
     assert not kernels(5000, 32)
-    assert kernels(100000, 128) == SUM
+    assert kernels(100000, 128) == UNSORTED_SUM
 
 
 def test_an_input_that_is_added_to_in_place(device):

@@ -194,3 +194,14 @@ def test_no_part_of_the_messages_is_stored_to_be_repeated():
     shapes = (2000, 3, 32), (2000, 64), (30000, 64)
     inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
     no_worse(layer, *inputs, torch.randn(30000, 3, 1), *torch.randint(2000, (2, 30000)))
+
+
+@pytest.mark.parametrize("has_base", [False, True])
+@torch._inductor.config.patch({"cpp.threads": 2})
+def test_a_sum_with_no_memory_for_a_sort_goes_without(has_base):
+    def layer(x, source, target):
+        messages = (x[source] - x[target]).relu()
+        return (x if has_base else torch.zeros_like(x)).index_put((target,), messages, True)
+
+    inputs = torch.randn(2000, 64), *torch.randint(2000, (2, 40000))
+    assert no_worse(layer, *inputs) == ["_scatter_add"]

@@ -50,7 +50,7 @@ def _empty_rows(operands: list[Tensor], _: Any, program: str, dim: int, *rest: A
 
 
 def _empty_groups(operands: list[Tensor], _: Any, program: str, dim: int, *rest: Any) -> Tensor:
-    _, rows, _, dtype = rest
+    _, rows, _, dtype, *_ = rest
     return operands[0].new_empty(resized(operands[0], dim, rows), dtype=dtype)
 
 
@@ -81,6 +81,12 @@ segment_reduce = define_kernel(
 scatter_reduce = define_cpu_kernel(
     f"_scatter_reduce({_MESSAGES}, Tensor index, SymInt rows, str reduce, ScalarType dtype) "
     "-> Tensor",
+    _empty_groups,
+)
+# A sum with no scratch memory either: like torch's, it adds each entry in the result's own dtype.
+define_cpu_kernel(
+    f"_scatter_add({_MESSAGES}, Tensor index, SymInt rows, bool wraps, ScalarType dtype, "
+    "Tensor? base) -> Tensor",
     _empty_groups,
 )
 # It stores the messages, as `dtype`, which may be bool. `math` is float32 or float64.

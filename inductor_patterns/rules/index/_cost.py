@@ -19,7 +19,8 @@ from ._messages import Walker, is_stored_anyway
 from ._scatter import Scatter
 from ._terms import Frame, Load, Term
 
-_INDEX_BYTES = 8
+_INDEX_BYTES, _CACHE_LINE = 8, 64
+_ATEN_WINS_BEYOND = 8  # cache lines of a slice, against a sum with no sort
 _SHORT_LIST = 65536  # which a GPU sorts in two launches of our own
 _LARGE_SUMS = 4 << 20  # bytes, in float32
 _INSTRUCTION = 0.3  # copy times, for the CPU's pass over a buffer in L1
@@ -151,6 +152,18 @@ def estimate(
         )
 
     return cost
+
+
+def is_quick_unsorted(root: Node, scatter: Scatter) -> bool:
+    """Threads then share the columns, by cache lines. Half of them are enough to beat stock."""
+    sizes, dim = [*map(likely_size, value(root).shape)], scatter.dim
+    lines = math.prod(sizes[dim + 1 :]) * value(root).itemsize / _CACHE_LINE
+    if lines < 0.5 or (fusion.is_opaque(root) and lines > _ATEN_WINS_BEYOND):
+        return False
+    if parallel_num_threads() == 1 and not fusion.is_opaque(root):
+        # Inductor needs no atomics either, so only huge pages are left to gain from.
+        return model.mapping_us(hardware(value(root).device), likely_bytes(value(root))) > 0
+    return 2 * math.prod(sizes[:dim]) * math.ceil(lines) >= parallel_num_threads()
 
 
 def _reads(term: Term) -> int:

@@ -1,13 +1,15 @@
 """Replaces a scatter with a sort into CSR form, and a reduction of each segment."""
 
+import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...core import nodes
+from ...core import nodes, reasons
 from ...core.nodes import HALF_DTYPES, Call, fastops, value
 from ...core.rule import Proposal
 from . import _cost, _csr, _leftovers, _program, _scatter, _terms, _ties, _widened
@@ -79,6 +81,17 @@ def _build(scatter: Scatter, term: Term, first: Load | None, result: Node, call:
     return nodes.cast(reduced, dtype, call)
 
 
+def _build_unsorted(scatter: Scatter, term: Term, first: Load, result: Node, call: Call) -> Node:
+    like, is_own_row = value(scatter.base), partial(_is_own_row, scatter)
+    messages = _program.write(term, first, like.device, like.dtype, call, is_own_row)
+    base = None
+    if not _scatter.is_zeros(scatter.base):
+        base = _program.in_shape(scatter.base, _shape(messages[0][0], like, scatter.dim), call)
+    groups = _program.flat(scatter.index, call), nodes.size(scatter.base, scatter.dim, call)
+    sums = call(fastops._scatter_add.default, *messages, *groups, scatter.wraps, like.dtype, base)
+    return nodes.cast(_program.in_shape(sums, like.shape, call), value(result).dtype, call)
+
+
 def _shape(first: Node, like: Tensor, dim: int) -> list[int]:
     """Of the kernel's result."""
     return [like.size(dim) if axis == dim else size for axis, size in enumerate(value(first).shape)]
@@ -98,10 +111,10 @@ def propose(
     is_sorted = bool(_csr.existing(scatter))
     cost = _cost.estimate(root, result, scatter, walker, term, _csr.sharers(scatter), is_sorted)
 
-    def apply() -> None:
+    def apply(build: Callable[..., Node]) -> None:
         if first:
             _ties.rewrite(ties, scatter, message, first)
-        nodes.replace(result, partial(_build, scatter, term, first, result))
+        nodes.replace(result, partial(build, scatter, term, first, result))
         _leftovers.store_masks(term, walker.dtype)
         _leftovers.recompute(walker)
 
@@ -109,4 +122,11 @@ def propose(
     is_wrong = value(root).dtype in HALF_DTYPES and scatter.is_sum
     widen = partial(_widened.replace, root, scatter) if is_wrong else None
     operand = first.node if first else scatter.values
-    return Proposal(value(scatter.values), apply, cost, operand, required=widen)
+    proposal = Proposal(value(scatter.values), partial(apply, _build), cost, operand, widen)
+    if not (value(root).is_cpu and scatter.is_sum) or is_wrong or scatter.mask:
+        return proposal
+    if first and _cost.is_quick_unsorted(root, scatter):
+        unsorted = dataclasses.replace(proposal, apply=partial(apply, _build_unsorted))
+    else:
+        unsorted = dataclasses.replace(proposal, cost=reasons.RAISES_PEAK)
+    return dataclasses.replace(proposal, unsorted=unsorted)
