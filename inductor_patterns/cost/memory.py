@@ -59,15 +59,20 @@ def _size(node: Node, growth: int) -> int:
     return _bytes(tensor, growth) if isinstance(tensor, torch.Tensor) else 0
 
 
+def _copied_indices(indices: Sequence[Node], is_sorted: bool, growth: int) -> int:
+    """A CPU kernel reads int64 in the order of its entries, and copies any other index to that."""
+    copied = (t for t in map(value, indices) if is_sorted or t.dtype != torch.int64)
+    return sum(_bytes(index, growth) * 8 // index.itemsize for index in copied)
+
+
 def _scratch(node: Node, growth: int) -> int:
     args: Any = node.args
     if node.target is aten._embedding_bag_backward.default:  # which sorts the indices and the bags
         return 4 * _bytes(value(args[1]), growth)
     if node.target is fastops._segment_reduce.default and value(node).is_cpu:
-        return sum(_bytes(value(index), growth) for index in args[1])  # in the order of the rows
-    if node.target is fastops._scatter_add.default:  # which reads only int64 in place
-        narrow = (t for t in map(value, (*args[1], args[4])) if t.dtype != torch.int64)
-        return sum(2 * _bytes(index, growth) for index in narrow)
+        return _copied_indices(args[1], args[5] is not None, growth)
+    if node.target is fastops._scatter_add.default:
+        return _copied_indices([*args[1], args[4]], False, growth)
     return 0
 
 

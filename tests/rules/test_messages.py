@@ -227,6 +227,15 @@ def test_a_mixture_of_experts_combines_and_takes_its_gradient(device):
     assert "gather 0 0" in check(combine, *inputs).text
 
 
+def test_sums_over_pairs_or_down_many_columns_are_left(device):
+    def sums(a, weight, x):
+        return (a[:, :, None] - a[:, None, :]).square().sum(0), (weight * x).sum(0)
+
+    shapes = (4096, 16), (64, 128, 1), (64, 128, 256)
+    inputs = [torch.randn(shape, device=device) for shape in shapes]
+    assert "_segment_reduce" not in check(sums, *inputs, force=False).kernels
+
+
 def test_values_that_broadcast(device):
     def function(x, edges):
         return x.index_put((edges,), x[0], True), x.index_put((edges,), x[:2, None], True)

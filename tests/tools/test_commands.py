@@ -133,6 +133,7 @@ def test_graph_network_example(model):
     assert ours == pytest.approx(stock, abs=0.005)
 
 
+@pytest.mark.programs
 def test_benchmark_of_a_model():
     result = run_python(
         "-m",

@@ -88,11 +88,18 @@ def _scatter(reduce: str, problem: Problem, count: int, kind: str) -> Case:
             return fastops.scatter_softmax(src, index, 0, rows)
         return fastops.scatter(src, index, 0, rows, reduce)
 
+    def rival(src: Tensor, index: Tensor) -> Tensor:
+        import torch_scatter
+
+        result = getattr(torch_scatter, f"scatter_{reduce}")(src, index, 0, dim_size=rows)
+        return result[0] if reduce == "max" else result
+
     return Case(
         lambda: (src.random(), draw_indices(kind, count, rows, problem.device)),
         stock,
         explicit,
         src.bytes + (src if reduce == "softmax" else problem).bytes + 8 * count,
+        rivals={"torch_scatter": rival} if importlib.util.find_spec("torch_scatter") else {},
     )
 
 

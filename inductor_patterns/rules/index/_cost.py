@@ -26,6 +26,7 @@ _LARGE_SUMS = 4 << 20  # bytes, in float32
 _INSTRUCTION = 0.3  # copy times, for the CPU's pass over a buffer in L1
 # Stock's time over ours. For a GPU's column sum, and for one whose length is up to the data:
 _WEIGHTED_SUM, _UNSPLIT = 2, 50
+_TALL = 16  # entries for each column; with fewer, the columns alone keep Inductor's kernel busy
 # For the sums of bags on the CPU, by whether they are the gradient of the table:
 _ATEN_BAGS = {False: 1, True: 2}
 _ATEN_BAG_LAUNCHES = 8  # of that gradient, apart from its sort
@@ -197,7 +198,8 @@ def of_column_sum(result: Node, frame: Frame, walker: Walker, term: Term) -> Est
         our_us += our_copies * read / device.bytes_per_us
         scale = entries / max(likely_size(frame.entries), 1)
         stored_us = sum(model.storing_us(device, scale * size) for size in unfused)
-        stock_us = our_us if device.kernels is None else stock_us
+        is_tall = hint(frame.entries) is None or entries >= _TALL * width
+        stock_us = stock_us if is_tall and device.kernels else min(stock_us, our_us)
         rest = model.as_fast(device), ((stored_us, reasons.FUSED_WITH_INPUT),), saves_memory
         return Cost(stock_us, our_us, device.host_us["segment"], *rest, math.prod(frame.shape))
 

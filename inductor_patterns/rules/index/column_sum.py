@@ -54,7 +54,8 @@ def _column_sum(match: Match) -> Proposal | None:
         return None
     walker, frame = Walker.to_replace(result, value(x)), Frame(shape, 0, len(dims))
     loads = _terms.loads(term := walker.term(x, frame))
-    if 0 in map(nodes.hint, shape) or not any(load.index or _has_heads(load) for load in loads):
+    is_weighted = any(map(_has_heads, loads)) and any(map(_program.is_wide, loads))
+    if 0 in map(nodes.hint, shape) or not (is_weighted or any(load.index for load in loads)):
         return None
     first = max(loads, key=walker.rank)
     apply = functools.partial(
