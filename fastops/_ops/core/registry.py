@@ -74,7 +74,7 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callabl
 
 def define_cpu_kernel(schema: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     """For one that has no counterpart on a GPU."""
-    _, op = _define(schema)
+    _, op = _define(schema, torch.Tag.flexible_layout)
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     return _compat.without_wrapper(op)
 
