@@ -10,6 +10,7 @@ import fastops
 from fastops._ops.core.registry import TRITON_KERNELS
 
 HAS_GPU = torch.cuda.is_available()
+TRITON_BACKEND = "cuda" if HAS_GPU else "interpreter"
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
 
@@ -44,7 +45,7 @@ class Backend:
             pytest.skip("Triton's interpreter does not round bfloat16 as a GPU does")
 
 
-@pytest.fixture(params=["cpu", "cuda" if HAS_GPU else "interpreter"])
+@pytest.fixture(params=["cpu", TRITON_BACKEND])
 def backend(request, monkeypatch):
     """Each implementation of the kernels. Without a GPU, Triton's take over the CPU tensors."""
     if request.param != "interpreter":

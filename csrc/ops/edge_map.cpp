@@ -52,9 +52,7 @@ Tensor edge_map(std::vector<Tensor> operands, std::vector<Tensor> indices, std::
   const Messages messages(operands, indices, program, dim, std::nullopt, std::nullopt);
   STD_TORCH_CHECK(dtype == ScalarType::Bool || opmath_dtype(dtype) == math,
                   "fastops: no kernel from ", math, " to ", dtype);
-  std::vector<int64_t> sizes = operands[0].sizes().vec();
-  sizes[dim] = messages.count;
-  Tensor out = allocate(sizes, dtype);
+  Tensor out = messages.allocate_result(messages.count, dtype);
   if (out.numel() == 0) {
     return out;
   }

@@ -58,11 +58,7 @@ Tensor scatter_add(std::vector<Tensor> operands, std::vector<Tensor> indices, st
   STD_TORCH_CHECK(dtype == ScalarType::Float || dtype == ScalarType::Double,
                   "fastops: no kernel to ", dtype);
   const Messages messages(operands, indices, program, dim, index, rows, wraps);
-  std::vector<int64_t> sizes = operands[0].sizes().vec();
-  sizes[dim] = rows;
-  Tensor out = allocate(sizes, dtype);
-  STD_TORCH_CHECK(!base || (base->sizes().equals(out.sizes()) && base->scalar_type() == dtype),
-                  "fastops: the base does not match the result");
+  Tensor out = messages.allocate_result(rows, dtype, base);
   if (out.numel() == 0) {
     return out;
   }

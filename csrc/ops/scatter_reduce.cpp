@@ -131,9 +131,7 @@ Tensor scatter_reduce(std::vector<Tensor> operands, std::vector<Tensor> indices,
                   "fastops: unknown reduction ", reduce);
   const Messages messages(operands, indices, program, dim, index, rows, false);
   STD_TORCH_CHECK(messages.inner <= Evaluator<float>::kColumns, "fastops: the slices are too wide");
-  std::vector<int64_t> sizes = operands[0].sizes().vec();
-  sizes[dim] = rows;
-  Tensor result = allocate(sizes, dtype);
+  Tensor result = messages.allocate_result(rows, dtype);
   if (result.numel() == 0) {
     return result;
   }

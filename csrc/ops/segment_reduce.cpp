@@ -20,15 +20,11 @@ Tensor segment_reduce(std::vector<Tensor> operands, std::vector<Tensor> indices,
   const Messages messages(operands, indices, program, dim, rowptr, perm);
   const Segments segments{messages.rowptr, rowptr.numel() - 1, reduce == "mean"};
 
-  std::vector<int64_t> sizes = operands[0].sizes().vec();
-  sizes[dim] = segments.rows;
-  Tensor out = allocate(sizes, dtype);
+  Tensor out = messages.allocate_result(segments.rows, dtype, base);
   if (out.numel() == 0) {
     return out;
   }
   if (base) {
-    STD_TORCH_CHECK(base->sizes().equals(out.sizes()) && base->scalar_type() == dtype,
-                    "fastops: the base does not match the result");
     base = as_contiguous(*base);
   }
   const auto destination = [&]<class Out>(Out) {

@@ -56,7 +56,7 @@ Operand as_operand(const Tensor& x, int64_t dim) {
 
 Messages::Messages(const std::vector<Tensor>& tensors, std::string_view text, int64_t indices,
                    int64_t dim)
-    : program(parse(text, std::ssize(tensors), indices)) {
+    : program(parse(text, std::ssize(tensors), indices)), dim_(dim) {
   for (const Tensor& tensor : tensors) {
     operands.push_back(as_operand(tensor, dim));
   }
@@ -71,7 +71,7 @@ Messages::Messages(const std::vector<Tensor>& tensors, const std::vector<Tensor>
   STD_TORCH_CHECK(rows >= 0, "fastops: bad number of rows ", rows);
   count = index.numel();
   row_of = slices_of(index, rows, wraps, nullptr);
-  bind(indices, dim, count, rows, nullptr);
+  bind(indices, count, rows, nullptr);
 }
 
 Messages::Messages(const std::vector<Tensor>& tensors, const std::vector<Tensor>& indices,
@@ -90,10 +90,10 @@ Messages::Messages(const std::vector<Tensor>& tensors, const std::vector<Tensor>
     rowptr = data<int64_t>(*rowptr_tensor);
   }
   count = rowptr ? rowptr[rows] : entries;
-  bind(indices, dim, entries, rows, perm_tensor ? data<int64_t>(*perm_tensor) : nullptr);
+  bind(indices, entries, rows, perm_tensor ? data<int64_t>(*perm_tensor) : nullptr);
 }
 
-void Messages::bind(const std::vector<Tensor>& indices, int64_t dim, int64_t entries, int64_t rows,
+void Messages::bind(const std::vector<Tensor>& indices, int64_t entries, int64_t rows,
                     const int64_t* perm) {
   std::map<std::tuple<int, int64_t, Op>, const int64_t*> gathered;
   for (const Instruction& load : program) {
@@ -101,7 +101,7 @@ void Messages::bind(const std::vector<Tensor>& indices, int64_t dim, int64_t ent
       continue;
     }
     Operand& operand = operands[load.args[0]];
-    const int64_t n = operand.tensor.size(dim);
+    const int64_t n = operand.tensor.size(dim_);
     const bool fits = load.op == Op::kEdge     ? n == entries
                       : load.op == Op::kRow    ? n == rows
                       : load.op == Op::kShared ? n == 1
@@ -144,6 +144,16 @@ const int64_t* Messages::slices_of(const Tensor& index, int64_t n, bool wraps,
     sources.check();
   }
   return slices;
+}
+
+Tensor Messages::allocate_result(int64_t slices, ScalarType dtype,
+                                 const std::optional<Tensor>& base) const {
+  std::vector<int64_t> sizes = operands[0].tensor.sizes().vec();
+  sizes[dim_] = slices;
+  Tensor result = allocate(sizes, dtype);
+  STD_TORCH_CHECK(!base || (base->sizes().equals(result.sizes()) && base->scalar_type() == dtype),
+                  "fastops: the base does not match the result");
+  return result;
 }
 
 bool Messages::are_stored() const {

@@ -48,6 +48,10 @@ class Messages {
   // Whether they are just slices of floats, which can be read where they lie.
   bool are_stored() const;
 
+  // Like the first operand, with `slices` along `dim`. It checks that `base` is the same.
+  Tensor allocate_result(int64_t slices, ScalarType dtype,
+                         const std::optional<Tensor>& base = {}) const;
+
   std::vector<Instruction> program;
   std::vector<Operand> operands;
   int64_t outer = 1, inner = 1;
@@ -59,12 +63,12 @@ class Messages {
   Messages(const std::vector<Tensor>& tensors, std::string_view text, int64_t indices, int64_t dim);
 
   // Finds the slices of each load.
-  void bind(const std::vector<Tensor>& indices, int64_t dim, int64_t entries, int64_t rows,
-            const int64_t* perm);
+  void bind(const std::vector<Tensor>& indices, int64_t entries, int64_t rows, const int64_t* perm);
 
   // `index[perm]`, checked against `n` slices.
   const int64_t* slices_of(const Tensor& index, int64_t n, bool wraps, const int64_t* perm);
 
+  int64_t dim_;
   std::vector<Tensor> sorted_;  // which `slices` point into
 };
 

@@ -60,9 +60,12 @@ def _size(node: Node, growth: int) -> int:
 
 
 def _copied_indices(indices: Sequence[Node], is_sorted: bool, growth: int) -> int:
-    """A CPU kernel reads int64 in the order of its entries, and copies any other index to that."""
-    copied = (t for t in map(value, indices) if is_sorted or t.dtype != torch.int64)
-    return sum(_bytes(index, growth) * 8 // index.itemsize for index in copied)
+    """A CPU kernel copies an index, unless that is contiguous int64 in the entries' order."""
+    return sum(
+        _bytes(index, growth) * 8 // index.itemsize
+        for index in map(value, indices)
+        if is_sorted or index.dtype != torch.int64 or nodes.hint(index.stride(0)) != 1
+    )
 
 
 def _scratch(node: Node, growth: int) -> int:

@@ -7,6 +7,7 @@ import torch
 
 from fastops._ops.index.segment import edge_map, index_to_csr, scatter_reduce, segment_reduce
 
+from ..conftest import TRITON_BACKEND
 from ..helpers import DTYPES, assert_accurate, assert_same, dtype_id
 from .test_index import INDICES
 
@@ -50,6 +51,18 @@ def test_short_long_split_and_empty_rows(backend, reduce, kind, shape, dim):
         x[position, position] = special
     index = INDICES[kind](shape[dim], _ROWS).to(backend.device)
     _check(_by_a_sort(x, dim, index, reduce), x, dim, index, reduce)
+
+
+@pytest.mark.parametrize("backend", [TRITON_BACKEND], indirect=True)
+def test_a_program_merges_several_split_rows(backend, monkeypatch):
+    from fastops._triton.segment import plan
+
+    choose = plan.choose
+    monkeypatch.setattr(plan.launcher, "hardware", lambda _: plan.launcher.Hardware(1, False))
+    monkeypatch.setattr(plan, "choose", lambda work: choose(work)._replace(chunks=64))
+    x = torch.randn(2300, 13, device=backend.device)
+    index = INDICES["zipf"](len(x), _ROWS // 3).to(backend.device)
+    _check(_by_a_sort(x, 0, index, "sum"), x, 0, index, "sum")
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])

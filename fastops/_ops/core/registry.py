@@ -33,14 +33,21 @@ def _first_tensor(argument: Tensor | list[Tensor]) -> Tensor:
     return argument[0] if isinstance(argument, list) else argument
 
 
+def define_cpu_kernel(schema: str, fake: Callable[..., Any]) -> Any:
+    """For one that has no counterpart on a GPU. Returns its op."""
+    # Kernels take any strides, so Inductor need not restore those of eager mode.
+    _, op = _define(schema, torch.Tag.flexible_layout)
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    return op
+
+
 def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     """Returns the function by which `Operator.run` calls the kernel.
 
     Kernel `_name` is registered for the CPU by `csrc/ops`, and is `_triton.ops.family.name` on
     CUDA.
     """
-    # Kernels take any strides, so Inductor need not restore those of eager mode.
-    name, op = _define(schema, torch.Tag.flexible_layout)
+    name, op = schema.partition("(")[0], define_cpu_kernel(schema, fake)
 
     @functools.cache
     def load() -> Callable[..., Any]:
@@ -59,7 +66,6 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callabl
 
     TRITON_KERNELS[name] = on_cuda
     _LIBRARY.impl(name, on_cuda, "CUDA")
-    torch.library.register_fake(op, fake, lib=_LIBRARY)
     label, on_cpu = f"fastops::{name}", _compat.without_wrapper(op)
 
     # A trip through the dispatcher and back to Python costs as much as a kernel launch.
@@ -70,13 +76,6 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callabl
         return on_cpu(*args)
 
     return call
-
-
-def define_cpu_kernel(schema: str, fake: Callable[..., Any]) -> Callable[..., Any]:
-    """For one that has no counterpart on a GPU."""
-    _, op = _define(schema, torch.Tag.flexible_layout)
-    torch.library.register_fake(op, fake, lib=_LIBRARY)
-    return _compat.without_wrapper(op)
 
 
 def define_in_place(family: str, schema: str) -> None:

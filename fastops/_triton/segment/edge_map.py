@@ -25,14 +25,17 @@ def map_edges(
     wait_for_previous_kernel(PDL)
     columns, tiles = messages.aligned(columns, P.VECTOR), tl.cdiv(columns, COLUMNS)
     tile, task = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    column = tile.to(INDEX) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    position = task.to(INDEX) * ENTRIES + tl.arange(0, ENTRIES)[:, None]
+    first = tile.to(INDEX) * COLUMNS
+    column = messages.tile_columns(first, COLUMNS, 1)
+    position = task.to(INDEX) * ENTRIES + tl.arange(0, ENTRIES)
     mask = position < entries
-    located = messages.locate(operands, layouts, column, column < columns, P)
+    located = messages.locate(operands, layouts, first, columns, COLUMNS, 1, P)
     indices = messages.gather_by((index_0, index_1, index_2), index_strides, (n_0, n_1, n_2), P)
-    slices = messages.find_slices(indices, position, mask, P)
-    fixed = messages.load_fixed(located, position, mask, P)
-    value = messages.evaluate(messages.load_operands(located, fixed, position, mask, slices, P), P)
+    slices = messages.find_slices(indices, messages.read_indices(indices, position, mask), mask, P)
+    fixed = messages.load_fixed(located, position, mask, 1, P)
+    loaded = messages.load_operands(located, fixed, position, mask, slices, 1, P)
+    value = messages.evaluate(loaded, P)
+    position, mask = position[:, None], mask[:, None]
     if inner is None:
         out += position * columns + column
     else:

@@ -24,6 +24,11 @@ def aligned(size, VECTOR: tl.constexpr):
 
 
 @triton.jit
+def tile_columns(first, COLUMNS: tl.constexpr, AXIS: tl.constexpr, STEP: tl.constexpr = 1):
+    return first + STEP * tl.expand_dims(tl.arange(0, COLUMNS // STEP), 1 - AXIS)
+
+
+@triton.jit
 def _at_columns(x, layout, column, in_columns, VECTOR: tl.constexpr):
     stride, step, size, outer_step, outer_size, outermost_step = layout
     if size is not None:
@@ -42,12 +47,17 @@ def _at_columns(x, layout, column, in_columns, VECTOR: tl.constexpr):
 
 
 @triton.jit
-def locate(operands, layouts, column, in_columns, P: tl.constexpr):
-    """For each operand, where its columns are in slice 0, its stride, and their mask."""
+def locate(
+    operands, layouts, first, columns, COLUMNS: tl.constexpr, AXIS: tl.constexpr, P: tl.constexpr
+):
+    """For each operand, where the tile's columns are in slice 0, its stride, and their mask."""
     located = ()
     for i in tl.static_range(len(operands)):
+        column = tile_columns(first, COLUMNS, AXIS, tl.constexpr(P.REPEATS[i]))
         located += (
-            _at_columns(operands[i], layouts[i], column, in_columns, tl.constexpr(P.VECTORS[i])),
+            _at_columns(
+                operands[i], layouts[i], column, column < columns, tl.constexpr(P.VECTORS[i])
+            ),
         )
     return located
 
@@ -62,45 +72,66 @@ def gather_by(vectors, strides, limits, P: tl.constexpr):
 
 
 @triton.jit
-def _load(operand, place, P: tl.constexpr):
-    x, stride, in_columns = operand
-    number, exists = place
-    return tl.load(x + number * stride, exists & in_columns, 0).to(P.MATH)
+def _repeat(x, TIMES: tl.constexpr, AXIS: tl.constexpr):
+    A: tl.constexpr = x.shape[0]
+    B: tl.constexpr = x.shape[1]
+    if AXIS == 0:
+        return x[:, None, :].broadcast_to(A, TIMES, B).reshape(A * TIMES, B)
+    else:
+        return x[:, :, None].broadcast_to(A, B, TIMES).reshape(A, B * TIMES)
 
 
 @triton.jit
-def load_fixed(operands, row, mask, P: tl.constexpr):
+def _load(operands, i: tl.constexpr, place, AXIS: tl.constexpr, P: tl.constexpr):
+    x, stride, in_columns = operands[i]
+    if place is not None:
+        x += tl.expand_dims(place[0] * stride, AXIS)
+        in_columns &= tl.expand_dims(place[1], AXIS)
+    value = tl.load(x, in_columns, 0).to(P.MATH)
+    TIMES: tl.constexpr = P.REPEATS[i]
+    return value if TIMES == 1 else _repeat(value, TIMES, AXIS)
+
+
+@triton.jit
+def load_fixed(operands, row, mask, AXIS: tl.constexpr, P: tl.constexpr):
     """The operands that are the same for all the entries of a row, and a 0 for each other."""
     values = ()
     for i in tl.static_range(len(operands)):
         if P.LOADS[i].op == "row":
-            values += (_load(operands[i], (row, mask), P),)
+            values += (_load(operands, i, (row, mask), AXIS, P),)
         elif P.LOADS[i].op == "shared":
-            values += (_load(operands[i], (0, True), P),)
+            values += (_load(operands, i, None, AXIS, P),)
         else:
             values += (0,)
     return values
 
 
 @triton.jit
-def find_slices(indices, position, mask, P: tl.constexpr):
-    """For each index, the slice that it names at `position`, and whether that exists."""
+def read_indices(indices, position, mask):
+    named = ()
+    for j in tl.static_range(len(indices)):
+        vector, stride, _ = indices[j]
+        named += (tl.load(vector + position * stride, mask, 0).to(position.dtype),)
+    return named
+
+
+@triton.jit
+def find_slices(indices, named, mask, P: tl.constexpr):
+    """For each index, the slice that it has `named`, and whether that exists."""
     slices = ()
     for j in tl.static_range(len(indices)):
-        vector, stride, n = indices[j]
-        index = tl.load(vector + position * stride, mask, 0).to(position.dtype)
-        slices += (as_row(index, mask, n, tl.constexpr(P.WRAPS[j])),)
+        slices += (as_row(named[j], mask, indices[j][2], tl.constexpr(P.WRAPS[j])),)
     return slices
 
 
 @triton.jit
-def load_operands(operands, fixed, position, mask, slices, P: tl.constexpr):
+def load_operands(operands, fixed, position, mask, slices, AXIS: tl.constexpr, P: tl.constexpr):
     values = ()
     for i in tl.static_range(len(operands)):
         if P.LOADS[i].op == "edge":
-            values += (_load(operands[i], (position, mask), P),)
+            values += (_load(operands, i, (position, mask), AXIS, P),)
         elif P.LOADS[i].op == "gather" or P.LOADS[i].op == "wrap":
-            values += (_load(operands[i], slices[P.LOADS[i].b], P),)
+            values += (_load(operands, i, slices[P.LOADS[i].b], AXIS, P),)
         else:
             values += (fixed[i],)
     return values
@@ -173,6 +204,7 @@ def check_indices(indices, entries, task, tasks, P: tl.constexpr):
     """A task's share. To check on the way, Triton would walk the entries a second time."""
     for first in range(task.to(tl.int64) * CHECKED, entries, tasks.to(tl.int64) * CHECKED):
         position = first + tl.arange(0, CHECKED)
-        slices = find_slices(indices, position, position < entries, P)
+        mask = position < entries
+        slices = find_slices(indices, read_indices(indices, position, mask), mask, P)
         for j in tl.static_range(len(indices)):
-            assert_in_range(slices[j][1] == (position < entries))
+            assert_in_range(slices[j][1] == mask)

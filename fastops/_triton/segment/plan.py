@@ -12,14 +12,15 @@ from .. import launcher
 from ..checks import require
 from ..launcher import VECTOR_BYTES, WARP, cdiv, launch_with_indices, next_power_of_2
 from ..reducer import LOGSUMEXP, MAX, MIN, SUM, for_result
-from . import kernel, program
+from . import kernel, merge, program
 from .program import planned
+from .rows import Config
 
 _REDUCERS = {"sum": SUM, "mean": SUM, "max": MAX, "min": MIN, "logsumexp": LOGSUMEXP}
 
 
 class Tiling(NamedTuple):
-    """As `kernel.Config` describes them."""
+    """As `Config` describes them."""
 
     rows: int
     columns: int
@@ -29,6 +30,7 @@ class Tiling(NamedTuple):
     chunks: int  # the most programs for each multiprocessor that split rows get
     span: int
     sparse: bool = False
+    prefetch: bool = False
 
 
 class Work(NamedTuple):
@@ -43,7 +45,7 @@ class Work(NamedTuple):
 
 
 def choose(work: Work) -> Tiling:
-    """Tuned on an H100, which starts a program every 0.7 ns: small ones must take many rows."""
+    """Tuned on Hopper, which starts a program every 0.7 ns: small ones must take many rows."""
     width = work.outer * work.inner
     widest = next_power_of_2(width)
     if _is_across_rows(work.outer, work.inner):
@@ -52,15 +54,22 @@ def choose(work: Work) -> Tiling:
         span = min(next_power_of_2(work.rows), 4096) if width >= 16 * work.multiprocessors else 0
         return Tiling(rows, min(widest, 4), 2, rows // WARP, True, 16, max(span, rows))
 
-    is_long = work.entries >= 256 * work.rows
+    is_long, is_short = work.entries >= 256 * work.rows, work.entries < 4 * work.rows
     columns = min(widest, 128 // work.itemsize if is_long else 128)
-    rows = 2 * WARP * min(max(work.vector, 4), columns) // columns
-    unroll = 8 if columns <= 4 else 2 if work.itemsize == 2 or work.entries < 4 * work.rows else 4
-    chunks = 16 if is_long else 96 if work.gathers or columns <= 4 else 32
+    is_narrow, tiles = columns <= 4, cdiv(width, columns)
+    # Narrow slices wait on latency, so each of their columns gets a thread.
+    per_thread = 1 if is_narrow and not is_short else min(max(work.vector, 4), columns)
+    rows = 2 * WARP * per_thread // columns
+    programs = cdiv(work.rows, rows) * tiles // work.multiprocessors  # for each
+    unroll = 4 if is_narrow or not (is_short or work.gathers or work.itemsize == 2) else 2
+    chunks = 16 if is_long else 96 if is_narrow else 48 if work.gathers else 32
+    if is_long and programs < 8:  # too few to fill the GPU, unless every row is split
+        chunks = max(chunks, cdiv(2 * work.rows * tiles, work.multiprocessors))
     tile = Tiling(rows, columns, unroll, 2, work.gathers, chunks, rows)
-    programs = cdiv(work.rows, rows) * cdiv(width, columns) // work.multiprocessors  # for each
-    if work.entries >= 4 * work.rows:
-        return tile
+    if not is_short:
+        if is_narrow and work.gathers and not is_long:  # one warp has no barriers to wait at
+            tile = tile._replace(rows=rows // 2, span=rows // 2, warps=1)
+        return tile._replace(prefetch=work.gathers or is_narrow)
     if programs < 32 and work.entries < work.rows:
         return tile._replace(columns=min(widest, 4 * columns), warps=4)
     if programs < 16:
@@ -73,7 +82,7 @@ def choose(work: Work) -> Tiling:
 def _for_loads(tile: Tiling, wide_loads: int) -> Tiling:
     """Each load in flight takes registers. Narrow slices, which wait on latency, have plenty."""
     unroll = tile.unroll // next_power_of_2(max(wide_loads, 1))
-    return tile._replace(unroll=max(unroll, min(tile.unroll, 4) if tile.columns <= 4 else 1))
+    return tile._replace(unroll=tile.unroll if tile.columns <= 4 else max(unroll, 1))
 
 
 def _is_across_rows(outer: int, inner: int) -> bool:
@@ -86,6 +95,7 @@ class _Plan(NamedTuple):
     program: program.Program
     chunk: int
     span: int
+    merged: int  # chunks for each program of the merge
     tiles: int  # of columns
     partials: int  # elements of scratch for each chunk
 
@@ -120,20 +130,23 @@ def _plan(
     chunk = max(cdiv(entries, most_chunks), 8 * tile.unroll, 32)
     chunks = cdiv(entries, chunk) if entries > chunk else 0
 
+    # Each program costs a search, so there are no more than run at once.
+    merged = min(max(cdiv(chunks * tiles, 8 * cores), 1), merge.MERGED.value)
     partials = columns * (2 if op.key else 1)
     written = max(rows + tile.span, chunks + 256) * (columns + tile.columns) * (2 if op.key else 1)
-    constants = kernel.Config(
+    constants = Config(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         SPAN=tile.span,
         UNROLL=tile.unroll,
+        PREFETCH=tile.prefetch,
         SPARSE=tile.sparse,
         ROWS_FIRST=tile.rows_first,
         ROW_AXIS=0 if _is_across_rows(outer, inner) else 1,
         VECTOR=vector,
         MEAN=reduce == "mean",
         EMPTY_IS_ZERO=reduce in ("max", "min"),
-        MERGE_CHECKS=max(rows, entries) < chunks * tiles * kernel.CHECKED_IN_MERGE.value,
+        MERGE_CHECKS=max(rows, entries) < chunks * tiles * merge.CHECKED.value,
         MATH=bound.program.MATH,
         PRECISE=bound.itemsize > 2,
         INDEX=tl.int32 if max(written, entries, bound.extent) < 2**30 else tl.int64,
@@ -143,8 +156,8 @@ def _plan(
     arguments = shared | bound.arguments | {"K": constants}
     first = launch_with_indices(kernel.reduce_segments, tile.warps, device, arguments, fuses=False)
     arguments = shared | {"K": replace(constants, PROGRAM=None)}
-    second = launch_with_indices(kernel.merge_chunks, 4, device, arguments) if chunks else None
-    return _Plan(first, second, bound.program, chunk, tile.span, tiles, partials)
+    second = launch_with_indices(merge.merge_chunks, 4, device, arguments) if chunks else None
+    return _Plan(first, second, bound.program, chunk, tile.span, merged, tiles, partials)
 
 
 def _is_plain_vector(tensor: Tensor) -> bool:
@@ -193,5 +206,6 @@ def segment_reduce(
     numbers = *limits, rows, entries, chunks, tasks
     plan.reduce_segments(device, tasks * plan.tiles, tensors, numbers, pointers)
     if plan.merge_chunks:
-        plan.merge_chunks(device, chunks * plan.tiles, tensors[-5:], (rows, entries), pointers[-5:])
+        programs = cdiv(chunks, plan.merged) * plan.tiles
+        plan.merge_chunks(device, programs, tensors[-5:], (rows, entries), pointers[-5:])
     return out

@@ -51,6 +51,7 @@ class Program(Constants):
     WRAPS: tuple[bool, ...]  # for each index
     VECTOR: int  # columns that lie side by side, in those operands where any do
     VECTORS: tuple[int, ...]  # that for each such operand, and 1 for the others
+    REPEATS: tuple[int, ...]  # of those columns, how many share one load, as of a head's weight
     MATH: tl.dtype
 
 
@@ -68,7 +69,7 @@ class Messages(NamedTuple):
     outer: int
     inner: int
     itemsize: int  # the least of the operands that fill a slice
-    wide_loads: int
+    wide_loads: int  # of whole slices, for each entry; a row's own slice counts as half
     extent: int  # a bound on every offset
     arguments: dict[str, Any]  # for the kernel
 
@@ -152,6 +153,11 @@ def _vector(operands: Sequence[_Described], dim: int, inner: int) -> tuple[int, 
     return vector, are_vectors
 
 
+def _repeats(x: _Described, dim: int, vector: int) -> int:
+    axes = _column_axes(x, dim)
+    return math.gcd(vector, axes[0][0]) if len(axes) > 1 and axes[0][1] == 0 else 1
+
+
 def bind(
     text: str, tensors: Sequence[Any], index_vectors: Sequence[Any], dim: int, dtype: torch.dtype
 ) -> Messages:
@@ -175,11 +181,8 @@ def bind(
 
     outer, inner = sides.pop()
     vector, are_vectors = _vector(operands, dim, inner)
-    wide = [
-        x
-        for x, load in zip(operands, loads, strict=True)
-        if load.op not in ("row", "shared") and all(step for _, step in _column_axes(x, dim))
-    ]
+    whole = [load for load in loads if all(step for _, step in _column_axes(operands[load.a], dim))]
+    wide = [operands[load.a] for load in whole if load.op not in ("row", "shared")]
     itemsize = max(min(x.dtype.itemsize for x in wide or operands), 2)
     vector = math.gcd(vector, VECTOR_BYTES // itemsize) if any(are_vectors) else 1
     program = Program(
@@ -188,8 +191,10 @@ def bind(
         WRAPS=tuple("wrap" in ops for ops in uses),
         VECTOR=vector,
         VECTORS=tuple(vector if is_vector else 1 for is_vector in are_vectors),
+        REPEATS=tuple(_repeats(x, dim, vector) for x in operands),
         MATH=tl.float64 if dtype == torch.float64 else tl.float32,
     )
+    wide_loads = len(wide) + sum(load.op == "row" for load in whole) // 2
     extent = max(
         max(*x.shape, sum(map(math.prod, zip(x.shape, x.strides, strict=True))))
         for x in (*operands, *indices)
@@ -198,7 +203,7 @@ def bind(
         "layouts": tuple(_layout(x, dim) for x in operands),
         "index_strides": (*(index.strides[0] for index in indices), 0),
     }
-    return Messages(program, outer, inner, itemsize, len(wide), extent, arguments)
+    return Messages(program, outer, inner, itemsize, wide_loads, extent, arguments)
 
 
 def count_entries(operands: list[Tensor], indices: list[Tensor], text: str, dim: int) -> int:

@@ -24,11 +24,12 @@ _ATEN_WINS_BEYOND = 8  # cache lines of a slice, against a sum with no sort
 _SHORT_LIST = 65536  # which a GPU sorts in two launches of our own
 _LARGE_SUMS = 4 << 20  # bytes, in float32
 _INSTRUCTION = 0.3  # copy times, for the CPU's pass over a buffer in L1
-# Stock's time over ours. For a GPU's column sum, and for one whose length is up to the data:
-_WEIGHTED_SUM, _UNSPLIT = 2, 50
+# Stock's time over ours, for a column sum that Inductor does not split among a GPU's programs. That
+# is one whose length is up to the data, and before torch 2.13 one that reads no whole tensor.
+_SIZED_BY_DATA, _ONLY_GATHERS = 40, 10 if torch.__version__ < "2.13" else 1
 _TALL = 16  # entries for each column; with fewer, the columns alone keep Inductor's kernel busy
-# For the sums of bags on the CPU, by whether they are the gradient of the table:
-_ATEN_BAGS = {False: 1, True: 2}
+# The same for the sums of bags, and for the gradient of their table:
+_ATEN_BAGS = {"cpu": (1, 2), "cuda": (1.5, 3)}
 _ATEN_BAG_LAUNCHES = 8  # of that gradient, apart from its sort
 
 
@@ -180,6 +181,7 @@ def of_column_sum(result: Node, frame: Frame, walker: Walker, term: Term) -> Est
         return reasons.STORES_LARGE
     device, unfused = hardware(like.device), unfused_bytes(walker, loads)
     stock_copies, our_copies = extra_copies(term, device.is_gpu)
+    reads_whole = any(load.index is None and _program.is_wide(load) for load in loads)
     parts = walker.computed_nodes(source(result), frame)
     saves_memory = any(
         fusion.is_stored_for_reuse(part, _reads(walker.term(part, walker.frames[part])))
@@ -192,8 +194,10 @@ def of_column_sum(result: Node, frame: Frame, walker: Walker, term: Term) -> Est
         _, our_us = model.kernel_us(device, read, "gather_scatter rows", width, width)
         if not device.is_gpu:
             stock_us, _ = model.kernel_us(device, read, "sum columns 32-bit", width, entries)
+        elif hint(frame.entries) is None:
+            stock_us = our_us * _SIZED_BY_DATA
         else:
-            stock_us = our_us * (_UNSPLIT if hint(frame.entries) is None else _WEIGHTED_SUM)
+            stock_us = our_us * (1 if reads_whole else _ONLY_GATHERS)
         stock_us += stock_copies * read / device.bytes_per_us
         our_us += our_copies * read / device.bytes_per_us
         scale = entries / max(likely_size(frame.entries), 1)
@@ -211,15 +215,15 @@ def of_bags(indices: Tensor, rows: Tensor, result: Tensor, sorts: bool) -> Estim
     device, width = hardware(rows.device), hint(rows.size(1))
     if width is None or hint(indices.numel()) is None:
         return reasons.SIZED_BY_DATA
-    if device.is_gpu or device.kernels is None:
-        return reasons.UNMEASURED._replace(advice=reasons.NO_ADVICE)
+    if device.kernels is None:
+        return reasons.UNMEASURED
 
     def cost(growth: int) -> Cost:
         terms, written = model.grown(indices.numel(), growth), likely_bytes(result)
         read = terms * width * rows.itemsize
         _, our_us = model.kernel_us(device, read, "gather_scatter rows", width, written)
         stock_us = (
-            _ATEN_BAGS[sorts] * our_us
+            _ATEN_BAGS[rows.device.type][sorts] * our_us
             + sorts * _sort_us(rows, terms, 0)
             + written / device.bytes_per_us
         )
