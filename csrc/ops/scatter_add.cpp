@@ -58,7 +58,10 @@ Tensor scatter_add(std::vector<Tensor> operands, std::vector<Tensor> indices, st
   STD_TORCH_CHECK(dtype == ScalarType::Float || dtype == ScalarType::Double,
                   "fastops: no kernel to ", dtype);
   const Messages messages(operands, indices, program, dim, index, rows, wraps);
-  Tensor out = messages.allocate_result(rows, dtype, base);
+  if (base) {
+    messages.check_base(*base, rows, dtype);
+  }
+  Tensor out = messages.allocate_result(rows, dtype);
   if (out.numel() == 0) {
     return out;
   }

@@ -10,26 +10,25 @@
 namespace fastops {
 namespace {
 
-Tensor segment_reduce(std::vector<Tensor> operands, std::vector<Tensor> indices,
-                      std::string program, int64_t dim, Tensor rowptr, std::optional<Tensor> perm,
-                      std::string reduce, ScalarType dtype, std::optional<Tensor> base) {
+Tensor reduce_messages(const Messages& messages, int64_t dim, int64_t rows,
+                       const std::string& reduce, ScalarType dtype, std::optional<Tensor> base,
+                       bool in_place) {
   const bool is_sum = reduce == "sum" || reduce == "mean";
   STD_TORCH_CHECK(is_sum || reduce == "max" || reduce == "min" || reduce == "logsumexp",
                   "fastops: unknown reduction ", reduce);
   STD_TORCH_CHECK(is_sum || !base, "fastops: only a sum takes a base");
-  const Messages messages(operands, indices, program, dim, rowptr, perm);
-  const Segments segments{messages.rowptr, rowptr.numel() - 1, reduce == "mean"};
-
-  Tensor out = messages.allocate_result(segments.rows, dtype, base);
+  if (base) {
+    messages.check_base(*base, rows, dtype);
+    base = in_place ? overwritten(*base, dtype) : as_contiguous(*base);
+  }
+  Tensor out = in_place ? *base : messages.allocate_result(rows, dtype);
   if (out.numel() == 0) {
     return out;
   }
-  if (base) {
-    base = as_contiguous(*base);
-  }
+  const Segments segments{messages.rowptr, rows, reduce == "mean"};
   const auto destination = [&]<class Out>(Out) {
     return Destination<Out>{mutable_data<Out>(out), base ? data<Out>(*base) : nullptr,
-                            is_sum && !base ? 0.0f : -0.0f, exceeds_cache(out)};
+                            is_sum && !base ? 0.0f : -0.0f, !in_place && exceeds_cache(out)};
   };
 
   const Operand& x = messages.operands[0];
@@ -64,10 +63,25 @@ Tensor segment_reduce(std::vector<Tensor> operands, std::vector<Tensor> indices,
   return out;
 }
 
+Tensor segment_reduce(std::vector<Tensor> operands, std::vector<Tensor> indices,
+                      std::string program, int64_t dim, Tensor rowptr, std::optional<Tensor> perm,
+                      std::string reduce, ScalarType dtype, std::optional<Tensor> base) {
+  const Messages messages(operands, indices, program, dim, rowptr, perm);
+  return reduce_messages(messages, dim, rowptr.numel() - 1, reduce, dtype, base, false);
+}
+
+void segment_reduce_(std::vector<Tensor> operands, std::vector<Tensor> indices, std::string program,
+                     int64_t dim, Tensor rowptr, std::optional<Tensor> perm, std::string reduce,
+                     ScalarType dtype, Tensor base) {
+  const Messages messages(operands, indices, program, dim, rowptr, perm);
+  reduce_messages(messages, dim, rowptr.numel() - 1, reduce, dtype, base, true);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(fastops, CPU, m) {
   m.impl("_segment_reduce", TORCH_BOX(&segment_reduce));
+  m.impl("_segment_reduce_", TORCH_BOX(&segment_reduce_));
 }
 
 }  // namespace fastops

@@ -146,14 +146,19 @@ const int64_t* Messages::slices_of(const Tensor& index, int64_t n, bool wraps,
   return slices;
 }
 
-Tensor Messages::allocate_result(int64_t slices, ScalarType dtype,
-                                 const std::optional<Tensor>& base) const {
+std::vector<int64_t> Messages::result_sizes(int64_t slices) const {
   std::vector<int64_t> sizes = operands[0].tensor.sizes().vec();
   sizes[dim_] = slices;
-  Tensor result = allocate(sizes, dtype);
-  STD_TORCH_CHECK(!base || (base->sizes().equals(result.sizes()) && base->scalar_type() == dtype),
+  return sizes;
+}
+
+Tensor Messages::allocate_result(int64_t slices, ScalarType dtype) const {
+  return allocate(result_sizes(slices), dtype);
+}
+
+void Messages::check_base(const Tensor& base, int64_t slices, ScalarType dtype) const {
+  STD_TORCH_CHECK(base.sizes().vec() == result_sizes(slices) && base.scalar_type() == dtype,
                   "fastops: the base does not match the result");
-  return result;
 }
 
 bool Messages::are_stored() const {

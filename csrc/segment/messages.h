@@ -48,9 +48,11 @@ class Messages {
   // Whether they are just slices of floats, which can be read where they lie.
   bool are_stored() const;
 
-  // Like the first operand, with `slices` along `dim`. It checks that `base` is the same.
-  Tensor allocate_result(int64_t slices, ScalarType dtype,
-                         const std::optional<Tensor>& base = {}) const;
+  // Like the first operand, with `slices` along `dim`.
+  Tensor allocate_result(int64_t slices, ScalarType dtype) const;
+
+  // Raises unless `base` is like that result.
+  void check_base(const Tensor& base, int64_t slices, ScalarType dtype) const;
 
   std::vector<Instruction> program;
   std::vector<Operand> operands;
@@ -61,6 +63,8 @@ class Messages {
 
  private:
   Messages(const std::vector<Tensor>& tensors, std::string_view text, int64_t indices, int64_t dim);
+
+  std::vector<int64_t> result_sizes(int64_t slices) const;
 
   // Finds the slices of each load.
   void bind(const std::vector<Tensor>& indices, int64_t entries, int64_t rows, const int64_t* perm);

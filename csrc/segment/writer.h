@@ -9,7 +9,7 @@ namespace fastops {
 template <class Out>
 struct Destination {
   Out* out;
-  const Out* base;  // if given, it is laid out like `out` and added to it
+  const Out* base;  // if given, it is laid out like `out`, or is `out`, and is added to it
   // It is added too. A sum starts from -0, which +0 mends unless there is a base.
   OpMath<Out> zero;
   bool non_temporal;
@@ -55,7 +55,9 @@ class Writer {
         store(to + i, -Vec<T>{});
       }
     } else if (to_.base) {
-      std::copy_n(to_.base + at, length, to_.out + at);
+      if (to_.base != to_.out) {
+        std::copy_n(to_.base + at, length, to_.out + at);
+      }
     } else {
       std::memset(static_cast<void*>(to_.out + at), 0, length * sizeof(Out));
     }

@@ -1,4 +1,4 @@
-"""Lets a kernel write its result over a first operand that nothing else reads, as Inductor's do.
+"""Lets a kernel write its result over an operand that nothing else reads, as Inductor's do.
 
 Inductor's own pass for that knows nothing of the saved tensors that a backward may overwrite. So
 the choice is made as the finished graph is lowered.
@@ -12,18 +12,22 @@ from torch.fx import Node
 
 from . import compat
 from .aliases import has_own_memory
-from .nodes import are_equal, base, fastops, is_view, source, value
+from .nodes import are_equal, base, fastops, is_view, value
 
-KERNELS = {
-    getattr(fastops, name).default: getattr(fastops, f"{name}_").default
-    for name in (
-        "_softmax",
-        "_log_softmax",
-        "_softmax_backward",
-        "_log_softmax_backward",
-        "_cross_entropy_backward",
-    )
+# With the position of that operand. Each has a twin whose name ends in an underscore.
+_KERNELS: dict[Any, int] = {
+    fastops._softmax.default: 0,
+    fastops._log_softmax.default: 0,
+    fastops._softmax_backward.default: 0,
+    fastops._log_softmax_backward.default: 0,
+    fastops._cross_entropy_backward.default: 0,
+    fastops._segment_reduce.default: -1,
 }
+
+
+def operand(node: Node) -> Any:
+    """What `node` could overwrite, or None."""
+    return node.args[_KERNELS[node.target]] if node.target in _KERNELS else None
 
 
 def _uses(node: Node) -> Iterator[tuple[Node, Node]]:
@@ -37,15 +41,16 @@ def _uses(node: Node) -> Iterator[tuple[Node, Node]]:
 
 def overwrites(kernel: Node, donated: Container[Node]) -> bool:
     """`donated` holds the inputs of the graph that may be overwritten."""
-    if kernel.target not in KERNELS:
+    if (x := operand(kernel)) is None:
         return False
-    x, result = source(kernel), value(kernel)
-    owner = base(x)
+    owner, result = base(x), value(kernel)
+    arguments: list[Node] = []
+    torch.fx.map_arg(kernel.args, arguments.append)
     layouts = ((*t.stride(), t.storage_offset(), t.numel()) for t in (value(x), result))
     return (
         (owner in donated or has_own_memory(owner.target))
         and [*_uses(owner)] == [(kernel, x)]
-        and x not in kernel.args[1:]
+        and arguments.count(x) == 1
         and value(x).dtype == result.dtype
         and are_equal(*layouts)
         and are_equal([value(owner).numel()], [result.numel()])
@@ -54,9 +59,10 @@ def overwrites(kernel: Node, donated: Container[Node]) -> bool:
 
 def _lowering(kernel: Any) -> Callable[..., Any]:
     out_of_place = compat.fallback_handler(kernel, add_to_fallback_set=False)
-    in_place = compat.fallback_handler(KERNELS[kernel], add_to_fallback_set=False)
+    twin = getattr(fastops, f"{kernel.overloadpacket.__name__}_").default
+    in_place = compat.fallback_handler(twin, add_to_fallback_set=False)
 
-    def lower(x: Any, *args: Any) -> Any:
+    def lower(*args: Any) -> Any:
         lowering = compat.virtualized.graph
         node = lowering.current_node
         inputs = node.graph.find_nodes(op="placeholder")
@@ -64,14 +70,15 @@ def _lowering(kernel: Any) -> Callable[..., Any]:
         is_backward = lowering.is_backward and not hasattr(lowering, "parent")
         donated = [inputs[i] for i in lowering.bw_donated_idxs or ()] if is_backward else []
         if node.target is not kernel or not overwrites(node, donated):
-            return out_of_place(x, *args)
-        x = compat.ExternKernel.require_exact_strides(x, value(node).stride())
-        in_place(x, *args)
-        return x
+            return out_of_place(*args)
+        given, at = list(args), _KERNELS[kernel]
+        given[at] = compat.ExternKernel.require_exact_strides(args[at], value(node).stride())
+        in_place(*given)
+        return given[at]
 
     return lower
 
 
 def register() -> None:
-    for kernel in KERNELS:
+    for kernel in _KERNELS:
         compat.register_lowering(kernel, type_promotion_kind=None)(_lowering(kernel))

@@ -157,8 +157,8 @@ def _exposed(stock: Stock, forward: GraphModule, backward: GraphModule) -> list[
     outputs, hidden = stock.outputs, aliases.hidden(forward.graph)
     saved = _saved(forward, outputs)
     owners = set(map(base, saved))
-    kernels = (node for node in backward.graph.nodes if node.target in in_place.KERNELS)
-    untouched = stock.saved.keys() - {base(nodes.source(kernel)).name for kernel in kernels}
+    spent = filter(None, map(in_place.operand, backward.graph.nodes))
+    untouched = stock.saved.keys() - {base(node).name for node in spent}
     return [
         node
         for node, places in saved.items()

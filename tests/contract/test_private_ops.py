@@ -50,6 +50,7 @@ def _valid_calls(device):
             *([x, x, x[:3], x[:1]], [index], f"{program};row 2;shared 3;where 2 3 4", 0),
             *(rowptr, perm, "sum", wide, x[:3]),
         ),
+        "_segment_reduce_": ([x, x], [index], program, 0, rowptr, perm, "sum", wide, x[:3].clone()),
         "_scatter_reduce": (
             *([x, x, x[:3]], [index], f"{program};row 2;add 2 3", 0),
             *(index, 3, "mean", wide),

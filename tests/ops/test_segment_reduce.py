@@ -141,6 +141,19 @@ def test_a_sum_into_its_result_has_the_bits_of_torchs(dtype, outer, inner):
         add(*messages, index - 1, _ROWS, False, dtype, None)
 
 
+@pytest.mark.parametrize("kind", ["zipf", "equal"])
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((2500, 137), 0), ((900, 3), 0), ((5, 1500), 1)], ids=str
+)
+def test_a_sum_may_overwrite_its_base(backend, kind, shape, dim):
+    like = torch.empty(0, device=backend.device)
+    x, index = _small_integers(*shape, like=like), INDICES[kind](shape[dim], _ROWS).to(like.device)
+    base = _small_integers(*shape[:dim], _ROWS, *shape[dim + 1 :], like=like)
+    expected, csr = base.index_add(dim, index, x), index_to_csr(index, _ROWS, False, None)
+    torch.ops.fastops._segment_reduce_([x], [], "edge 0", dim, *csr, "sum", x.dtype, base)
+    assert_same(base, expected)
+
+
 def test_entries_in_their_own_order(backend):
     x = _small_integers(3000, 20, like=torch.empty(0, device=backend.device))
     rowptr = torch.tensor([0, 0, 3, 2999], device=backend.device)

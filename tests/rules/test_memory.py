@@ -205,3 +205,28 @@ def test_a_sum_with_no_memory_for_a_sort_goes_without(has_base):
 
     inputs = torch.randn(2000, 64), *torch.randint(2000, (2, 40000))
     assert no_worse(layer, *inputs) == ["_scatter_add"]
+
+
+def test_a_sum_overwrites_a_base_that_is_spent(device):
+    def propagate(x, source, target):
+        h = x
+        for _ in range(3):
+            h = (x / 8).index_add_(0, target, h[source] / 8)
+        return h
+
+    edges = torch.randint(4000, (2, 8000), device=device)
+    fastops.enable(force=True)
+    kernels = no_worse(propagate, torch.randn(4000, 2048, device=device), *edges)
+    assert kernels == ["_index_to_csr", "_segment_reduce_"]
+
+
+def test_but_not_one_that_it_gathers_from(device):
+    def function(x, source, target):
+        h = x.cos()
+        return h.index_add(0, target, h[source]), x.index_add(0, source, x[target] * 2)
+
+    fastops.enable(force=True)
+    inputs = torch.randn(50, 40, device=device), *torch.randint(50, (2, 300), device=device)
+    compiled = torch.compile(function)
+    torch.testing.assert_close(compiled(*inputs), function(*inputs))
+    assert footprint(compiled, *inputs).kernels[1:] == ["fastops::_segment_reduce"]

@@ -31,6 +31,7 @@ from torch import Tensor
 from ..core.registry import define_cpu_kernel, define_kernel
 
 _MESSAGES = "Tensor[] operands, Tensor[] indices, str program, int dim"
+_SEGMENTS = "Tensor rowptr, Tensor? perm, str reduce, ScalarType dtype"
 # Up to these, the CPU is quicker without a sort.
 _WIDEST_UNSORTED = 8  # elements of a slice
 _MOST_ACCUMULATORS = 4  # for each entry
@@ -72,10 +73,10 @@ index_to_csr = define_kernel(
 # `reduce` is sum, mean, max, min or logsumexp. An empty row is -inf for the last, and else 0.
 # No `perm` stands for the entries in their own order. A sum or a mean may be added to `base`.
 segment_reduce = define_kernel(
-    "index",
-    f"_segment_reduce({_MESSAGES}, Tensor rowptr, Tensor? perm, str reduce, ScalarType dtype, "
-    "Tensor? base) -> Tensor",
-    _empty_rows,
+    "index", f"_segment_reduce({_MESSAGES}, {_SEGMENTS}, Tensor? base) -> Tensor", _empty_rows
+)
+define_kernel(
+    "index", f"_segment_reduce_({_MESSAGES}, {_SEGMENTS}, Tensor(a!) base) -> ()", lambda *_: None
 )
 # The same with no sort, by the row that `index` names for each entry. It has no logsumexp.
 scatter_reduce = define_cpu_kernel(

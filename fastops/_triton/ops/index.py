@@ -1,6 +1,7 @@
 """The GPU kernels that follow indices: the segment driver's, and the gradient of edge weights."""
 
 import functools
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -20,6 +21,10 @@ from ..segment.edge_map import edge_map
 from ..segment.plan import segment_reduce
 
 __all__ = ["edge_dot", "edge_map", "index_to_csr", "segment_reduce"]
+
+
+def segment_reduce_(*args: Any) -> None:
+    segment_reduce(*args, True)
 
 
 @triton.jit(do_not_specialize=["a_index", "b_index", "dots", "a_rows", "b_rows"])

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import launcher
-from ..checks import require
+from ..checks import overwritten, require
 from ..launcher import VECTOR_BYTES, WARP, cdiv, launch_with_indices, next_power_of_2
 from ..reducer import LOGSUMEXP, MAX, MIN, SUM, for_result
 from . import kernel, merge, program
@@ -109,12 +109,12 @@ def _plan(
     entries: int,
     reduce: str,
     dtype: torch.dtype,
-    base_misalignment: int | None,
+    base_kind: tuple[int, bool] | None,  # its misalignment, and whether it is the result
     has_perm: bool,
     device: int,
 ) -> _Plan:
     require(reduce in _REDUCERS, f"unknown reduction {reduce}")
-    require(_REDUCERS[reduce] is SUM or base_misalignment is None, "only a sum takes a base")
+    require(_REDUCERS[reduce] is SUM or base_kind is None, "only a sum takes a base")
     require(dtype.is_floating_point and dtype.itemsize > 1, f"no kernel to {dtype}")
     op, bound = (
         for_result(_REDUCERS[reduce], dtype.itemsize),
@@ -175,6 +175,7 @@ def segment_reduce(
     reduce: str,
     dtype: torch.dtype,
     base: Tensor | None,
+    in_place: bool = False,
 ) -> Tensor:
     are_vectors = _is_plain_vector(rowptr) and (perm is None or _is_plain_vector(perm))
     require(are_vectors, "rowptr and perm must be contiguous vectors of int64")
@@ -183,17 +184,17 @@ def segment_reduce(
     entries = program.count_entries(operands, indices, text, dim) if perm is None else perm.numel()
     require(rows >= 0, "rowptr must not be empty")
     shape[dim] = rows
-    out = rowptr.new_empty(shape, dtype=dtype)
+    base_kind, out = None, None
+    if base is not None:
+        fits = (list(base.shape), base.dtype) == (shape, dtype)
+        require(fits, "the base does not match the result")
+        base, out = (overwritten(base, dtype), base) if in_place else (base.contiguous(), None)
+        base_kind = base.data_ptr() % VECTOR_BYTES, in_place
+    out = rowptr.new_empty(shape, dtype=dtype) if out is None else out
     if not all(shape):
         return out
-    base_misalignment = None
-    if base is not None:
-        fits = (base.shape, base.dtype) == (out.shape, dtype)
-        require(fits, "the base does not match the result")
-        base = base.contiguous()
-        base_misalignment = base.data_ptr() % VECTOR_BYTES
 
-    counts, kinds = (planned(rows), planned(entries)), (base_misalignment, perm is not None)
+    counts, kinds = (planned(rows), planned(entries)), (base_kind, perm is not None)
     plan = _plan(described, text, dim, *counts, reduce, dtype, *kinds, device)
     limits = program.check_counts(plan.program, operands, indices, dim, rows, entries)
     chunks, partials = 0, None
