@@ -101,6 +101,8 @@ def test_values_and_gradients_as_eager(request, device, name):
     inputs = torch.stack([x, -x], 1) if name == "DNAConv" else x, edges, others
     expected = step(copy.deepcopy(layer), *inputs)
     fastops.enable(force=True)
-    compiled = torch.compile(layer)
+    # That pass of torch 2.11 turns a float64 one-hot into float32, and so fails on `FastRGCNConv`.
+    options = {"optimize_scatter_upon_const_tensor": torch.__version__ >= "2.13"}
+    compiled = torch.compile(layer, options=options)
     torch.testing.assert_close(step(compiled, *inputs), expected, equal_nan=True)
     assert "fastops::_segment_reduce" in kernels_run(step, compiled, *inputs)

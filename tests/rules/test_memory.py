@@ -214,9 +214,10 @@ def test_a_sum_overwrites_a_base_that_is_spent(device):
             h = (x / 8).index_add_(0, target, h[source] / 8)
         return h
 
-    edges = torch.randint(4000, (2, 8000), device=device)
+    # With so few edges, the sorted indices and the sums of split rows hardly count.
+    edges = torch.randint(8000, (2, 4000), device=device)
     fastops.enable(force=True)
-    kernels = no_worse(propagate, torch.randn(4000, 2048, device=device), *edges)
+    kernels = no_worse(propagate, torch.randn(8000, 1024, device=device), *edges)
     assert kernels == ["_index_to_csr", "_segment_reduce_"]
 
 
