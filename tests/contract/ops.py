@@ -222,6 +222,8 @@ def _stock_extremum(reduce, x, index, dim, rows):
 
 
 def _stock_scatter_softmax(x, index, dim, rows):
+    if x.is_cuda and torch.is_autocast_enabled() and x.itemsize == 2:
+        x = x.float()  # as torch's softmax does, where this formula would subtract in 16 bits
     exps = (
         x - _stock_extremum("amax", x.detach(), index, dim, rows).index_select(dim, index)
     ).exp()

@@ -8,6 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
 from fastops._tools.profiling import kernels_run
 
@@ -261,14 +262,29 @@ def test_a_device_that_is_not_current(op):
         assert op.check(op.sample((3, 40), 1, device=device), 1).device == torch.device(device)
 
 
+# Numbers for each element of a group: where its winner stands, or its max and its sum.
+_GROUP_STATISTICS = {"scatter_max": 1, "scatter_min": 1, "scatter_softmax": 2}
+# They number their rows across three axes, and so copy a layout that keeps those apart.
+_FLATTENING = ("embedding_backward", "token_log_probs")
+
+
 @needs_gpu
 @pytest.mark.parametrize("layout", ["channels_last", "offset"])
 @pytest.mark.parametrize("dim", [1, 3])
-def test_no_memory_beyond_the_result(op, layout, dim):
-    dense = op.sample((4, 20, 8, 4096), dim, device="cuda")
-    args = (LAYOUTS[layout](dense[0]), *dense[1:])
+def test_no_memory_beyond_the_results_and_statistics(op, layout, dim):
+    if op.name == "linear_cross_entropy":
+        pytest.skip("it holds a chunk of logits, which its own tests bound")
+    x, *options = op.sample((4, 20, 8, 4096), dim, device="cuda")
+    args = op.spell(LAYOUTS[layout](x), *options)
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    result = op(*args)
-    statistics = 8 * args[0].numel() // args[0].size(dim)
-    assert torch.cuda.max_memory_allocated() - before <= result.nbytes + statistics + (2 << 20)
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    results = tree_leaves(op.raw(*args, **op.keywords))
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+    rows = results[0].numel() if op.picks else x.numel() // x.size(dim)
+    allowed = sum(result.nbytes for result in results) + 8 * rows + (2 << 20)
+    if op.name in _GROUP_STATISTICS:
+        allowed += _GROUP_STATISTICS[op.name] * rows * args[-1] * x.itemsize
+    if op.name in _FLATTENING and layout == "channels_last":
+        allowed += x.nbytes
+    assert peak <= allowed
