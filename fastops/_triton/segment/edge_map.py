@@ -11,7 +11,7 @@ from torch import Tensor
 from ..checks import require
 from ..launcher import Launch, cdiv, launch_with_indices, next_power_of_2, wait_for_previous_kernel
 from . import messages, program
-from .program import Program
+from .program import Inputs, Program
 
 _TILE = 2048
 
@@ -48,13 +48,12 @@ def map_edges(
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    operands: Any, indices: Any, text: str, dim: int, dtypes: Any, entries: int, device: int
+    inputs: Inputs, math: torch.dtype, dtype: torch.dtype, entries: int, device: int
 ) -> tuple[Launch, Program, int, int]:
     """With the entries of one program, and the tiles of columns."""
-    math, dtype = dtypes
     is_known = dtype == torch.bool or torch.promote_types(dtype, torch.float32) == math
     require(is_known and dtype.is_floating_point | (dtype == torch.bool), f"no kernel to {dtype}")
-    bound = program.bind(text, operands, indices, dim, math)
+    bound = program.bind(inputs, math)
     columns = bound.outer * bound.inner
     width = min(next_power_of_2(max(columns, 1)), 256)
     span = _TILE // max(width, 2)
@@ -71,6 +70,24 @@ def _plan(
     return launch, bound.program, span, cdiv(columns, width)
 
 
+@functools.lru_cache(maxsize=4096)
+def _check_and_plan(
+    operands: tuple[Any, ...],
+    indices: tuple[Any, ...],
+    text: str,
+    dim: int,
+    math: torch.dtype,
+    dtype: torch.dtype,
+    device: int,
+) -> tuple[tuple[int, ...], Launch, int, tuple[int, ...]]:
+    """The result's shape, and the launch with its programs and numbers, at the exact counts."""
+    inputs = Inputs.of(operands, indices, text, dim)
+    rounded, entries = inputs.for_plan(), program.count_entries(inputs)
+    launch, bound, span, tiles = _plan(rounded, math, dtype, program.planned(entries), device)
+    limits = program.check_counts(bound, inputs, None, entries)
+    return inputs.result_shape(entries), launch, cdiv(entries, span) * tiles, (*limits, entries)
+
+
 @program.folding
 def edge_map(
     operands: list[Tensor],
@@ -80,15 +97,10 @@ def edge_map(
     math: torch.dtype,
     dtype: torch.dtype,
 ) -> Tensor:
-    described, device = program.describe(operands, indices, dim), operands[0].get_device()
-    entries = program.count_entries(operands, indices, text, dim)
-    plan = _plan(*described, text, dim, (math, dtype), program.planned(entries), device)
-    launch, bound, span, tiles = plan
-    limits = program.check_counts(bound, operands, indices, dim, None, entries)
-    shape = list(operands[0].shape)
-    shape[dim] = entries
+    described, device = map(program.describe, (operands, indices)), operands[0].get_device()
+    shape, launch, programs, numbers = _check_and_plan(*described, text, dim, math, dtype, device)
     out = operands[0].new_empty(shape, dtype=dtype)
     if all(shape):
         tensors, pointers = program.as_arguments(operands, indices, out)
-        launch(device, cdiv(entries, span) * tiles, tensors, (*limits, entries), pointers)
+        launch(device, programs, tensors, numbers, pointers)
     return out

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from .. import launcher
 from ..checks import overwritten, require
-from ..launcher import VECTOR_BYTES, WARP, cdiv, launch_with_indices, next_power_of_2
+from ..launcher import WARP, cdiv, launch_with_indices, next_power_of_2
 from ..reducer import LOGSUMEXP, MAX, MIN, SUM, for_result
 from . import kernel, merge, program
-from .program import planned
+from .program import Described, Inputs, planned
 from .rows import Config
 
 _REDUCERS = {"sum": SUM, "mean": SUM, "max": MAX, "min": MIN, "logsumexp": LOGSUMEXP}
@@ -102,9 +102,7 @@ class _Plan(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    described: tuple[Any, Any],  # the operands and the indices
-    text: str,
-    dim: int,
+    inputs: Inputs,
     rows: int,
     entries: int,
     reduce: str,
@@ -116,13 +114,10 @@ def _plan(
     require(reduce in _REDUCERS, f"unknown reduction {reduce}")
     require(_REDUCERS[reduce] is SUM or base_kind is None, "only a sum takes a base")
     require(dtype.is_floating_point and dtype.itemsize > 1, f"no kernel to {dtype}")
-    op, bound = (
-        for_result(_REDUCERS[reduce], dtype.itemsize),
-        program.bind(text, *described, dim, dtype),
-    )
+    op, bound = for_result(_REDUCERS[reduce], dtype.itemsize), program.bind(inputs, dtype)
     outer, inner, vector = bound.outer, bound.inner, bound.program.VECTOR
     columns, cores = outer * inner, launcher.hardware(device).multiprocessors
-    gathers = bool(described[1])
+    gathers = bool(inputs.indices)
     work = Work(outer, rows, inner, entries, bound.itemsize, vector, gathers, cores)
     tile = _for_loads(choose(work), bound.wide_loads)
     tiles = cdiv(columns, tile.columns)
@@ -160,8 +155,54 @@ def _plan(
     return _Plan(first, second, bound.program, chunk, tile.span, merged, tiles, partials)
 
 
-def _is_plain_vector(tensor: Tensor) -> bool:
-    return tensor.dtype == torch.int64 and tensor.dim() == 1 and tensor.is_contiguous()
+def _is_plain_vector(x: Described) -> bool:
+    return x.dtype == torch.int64 and len(x.shape) == 1 and (x.strides == (1,) or x.shape[0] < 2)
+
+
+class _Call(NamedTuple):
+    """A plan at the exact counts."""
+
+    shape: tuple[int, ...]  # of the result
+    plan: _Plan | None = None  # unless that is empty
+    partials: int = 0  # elements of scratch
+    programs: tuple[int, int] = (0, 0)  # of the two launches
+    numbers: tuple[int, ...] = ()
+
+
+# The host waits for little else in a graph network, so a call that repeats is not checked again.
+@functools.lru_cache(maxsize=4096)
+def _check_and_plan(
+    operands: tuple[Any, ...],
+    others: tuple[Any, ...],  # rowptr, perm, base, and the indices
+    text: str,
+    dim: int,
+    reduce: str,
+    dtype: torch.dtype,
+    in_place: bool,
+    device: int,
+) -> _Call:
+    rowptr, perm, base = (x and Described(*x) for x in others[:3])
+    are_vectors = _is_plain_vector(rowptr) and (perm is None or _is_plain_vector(perm))
+    require(are_vectors, "rowptr and perm must be contiguous vectors of int64")
+    inputs = Inputs.of(operands, others[3:], text, dim)
+    rounded, rows = inputs.for_plan(), rowptr.shape[0] - 1
+    entries = program.count_entries(inputs) if perm is None else perm.shape[0]
+    require(rows >= 0, "rowptr must not be empty")
+    shape = inputs.result_shape(rows)
+    fits = base is None or (base.shape, base.dtype) == (shape, dtype)
+    require(fits, "the base does not match the result")
+    if not all(shape):
+        return _Call(shape)
+
+    kinds = base and (base.misalignment, in_place), perm is not None
+    plan = _plan(rounded, planned(rows), planned(entries), reduce, dtype, *kinds, device)
+    limits = program.check_counts(plan.program, inputs, rows, entries)
+    chunks = cdiv(entries, plan.chunk) if plan.merge_chunks else 0
+    tasks = chunks + cdiv(rows, plan.span)
+    programs = tasks * plan.tiles, cdiv(chunks, plan.merged) * plan.tiles
+    return _Call(
+        shape, plan, chunks * plan.partials, programs, (*limits, rows, entries, chunks, tasks)
+    )
 
 
 @program.folding
@@ -177,36 +218,20 @@ def segment_reduce(
     base: Tensor | None,
     in_place: bool = False,
 ) -> Tensor:
-    are_vectors = _is_plain_vector(rowptr) and (perm is None or _is_plain_vector(perm))
-    require(are_vectors, "rowptr and perm must be contiguous vectors of int64")
-    described = program.describe(operands, indices, dim)
-    shape, device, rows = list(operands[0].shape), rowptr.get_device(), rowptr.numel() - 1
-    entries = program.count_entries(operands, indices, text, dim) if perm is None else perm.numel()
-    require(rows >= 0, "rowptr must not be empty")
-    shape[dim] = rows
-    base_kind, out = None, None
     if base is not None:
-        fits = (list(base.shape), base.dtype) == (shape, dtype)
-        require(fits, "the base does not match the result")
-        base, out = (overwritten(base, dtype), base) if in_place else (base.contiguous(), None)
-        base_kind = base.data_ptr() % VECTOR_BYTES, in_place
-    out = rowptr.new_empty(shape, dtype=dtype) if out is None else out
-    if not all(shape):
+        base = overwritten(base, dtype) if in_place else base.contiguous()
+    described = program.describe(operands), program.describe([rowptr, perm, base, *indices])
+    device = rowptr.get_device()
+    call = _check_and_plan(*described, text, dim, reduce, dtype, in_place, device)
+    shape, plan, scratch, programs, numbers = call
+    out = base if in_place and base is not None else rowptr.new_empty(shape, dtype=dtype)
+    if plan is None:
         return out
 
-    counts, kinds = (planned(rows), planned(entries)), (base_kind, perm is not None)
-    plan = _plan(described, text, dim, *counts, reduce, dtype, *kinds, device)
-    limits = program.check_counts(plan.program, operands, indices, dim, rows, entries)
-    chunks, partials = 0, None
-    if plan.merge_chunks:
-        chunks = cdiv(entries, plan.chunk)
-        wide = torch.float64 if dtype == torch.float64 else torch.float32
-        partials = rowptr.new_empty(chunks * plan.partials, dtype=wide)
-    tasks = chunks + cdiv(rows, plan.span)
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    partials = rowptr.new_empty(scratch, dtype=wide) if plan.merge_chunks else None
     tensors, pointers = program.as_arguments(operands, indices, rowptr, perm, base, out, partials)
-    numbers = *limits, rows, entries, chunks, tasks
-    plan.reduce_segments(device, tasks * plan.tiles, tensors, numbers, pointers)
+    plan.reduce_segments(device, programs[0], tensors, numbers, pointers)
     if plan.merge_chunks:
-        programs = cdiv(chunks, plan.merged) * plan.tiles
-        plan.merge_chunks(device, programs, tensors[-5:], (rows, entries), pointers[-5:])
+        plan.merge_chunks(device, programs[1], tensors[-5:], numbers[-4:-2], pointers[-5:])
     return out

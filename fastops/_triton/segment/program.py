@@ -55,8 +55,8 @@ class Program(Constants):
     MATH: tl.dtype
 
 
-class _Described(NamedTuple):
-    """What a plan depends on, of a tensor. Its count is `planned`."""
+class Described(NamedTuple):
+    """What a launch depends on, of a tensor."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -83,16 +83,44 @@ def planned(count: int) -> int:
     return rounded_up(count + (count == 2**31))
 
 
-def _describe(tensor: Tensor, counted: int, misalignment: int) -> tuple[Any, ...]:
-    shape = list(tensor.shape)
-    require(0 <= counted < len(shape), f"bad dim {counted}")
-    shape[counted] = planned(shape[counted])
-    return tuple(shape), tensor.stride(), tensor.dtype, misalignment
+def describe(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    """As the fields of `Described`, which would take longer to make. Every call pays for this."""
+    return tuple(
+        [
+            None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % VECTOR_BYTES)
+            for t in tensors
+        ]
+    )
 
 
-def describe(operands: list[Tensor], indices: list[Tensor], dim: int) -> tuple[Any, Any]:
-    of_operands = [_describe(x, dim, x.data_ptr() % VECTOR_BYTES) for x in operands]
-    return tuple(of_operands), tuple([_describe(index, 0, 0) for index in indices])
+def _with_planned_count(x: Described, dim: int) -> Described:
+    require(0 <= dim < len(x.shape), f"bad dim {dim}")
+    return x._replace(shape=(*x.shape[:dim], planned(x.shape[dim]), *x.shape[dim + 1 :]))
+
+
+class Inputs(NamedTuple):
+    """A program, with what it reads."""
+
+    operands: tuple[Described, ...]
+    indices: tuple[Described, ...]
+    text: str
+    dim: int
+
+    @classmethod
+    def of(cls, operands: Sequence[Any], indices: Sequence[Any], text: str, dim: int) -> "Inputs":
+        """Takes the tensors as `describe` gives them."""
+        make = Described._make
+        return cls(tuple(map(make, operands)), tuple(map(make, indices)), text, dim)
+
+    def for_plan(self) -> "Inputs":
+        """Without what changes from batch to batch: the exact counts, and where an index starts."""
+        operands = [_with_planned_count(x, self.dim) for x in self.operands]
+        indices = [_with_planned_count(i._replace(misalignment=0), 0) for i in self.indices]
+        return Inputs(tuple(operands), tuple(indices), self.text, self.dim)
+
+    def result_shape(self, count: int) -> tuple[int, ...]:
+        shape = self.operands[0].shape
+        return *shape[: self.dim], count, *shape[self.dim + 1 :]
 
 
 def folding(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -129,12 +157,12 @@ def _parse(text: str, operands: int, indices: int, is_double: bool) -> tuple[Ins
     return tuple(_instruction(line, (i, operands, indices), is_double) for i, line in lines)
 
 
-def _column_axes(x: _Described, dim: int) -> list[tuple[int, int]]:
+def _column_axes(x: Described, dim: int) -> list[tuple[int, int]]:
     """The sizes and steps, from the innermost."""
     return [(size, step) for size, [step] in merge_axes(x.shape, [x.strides], skip=dim)][::-1]
 
 
-def _layout(x: _Described, dim: int) -> tuple[int | None, ...]:
+def _layout(x: Described, dim: int) -> tuple[int | None, ...]:
     """As `messages.locate` takes it. What the kernel need not compute is None."""
     axes = _column_axes(x, dim)
     steps = [step or None for _, step in axes] + [None] * _MOST_AXES
@@ -142,7 +170,7 @@ def _layout(x: _Described, dim: int) -> tuple[int | None, ...]:
     return x.strides[dim], steps[0], sizes[0], steps[1], sizes[1], steps[2]
 
 
-def _vector(operands: Sequence[_Described], dim: int, inner: int) -> tuple[int, list[bool]]:
+def _vector(operands: Sequence[Described], dim: int, inner: int) -> tuple[int, list[bool]]:
     axes = [_column_axes(x, dim) for x in operands]
     are_vectors = [bool(own) and own[0][1] == 1 for own in axes]
     vector = math.gcd(VECTOR_BYTES // 2, inner)
@@ -153,16 +181,14 @@ def _vector(operands: Sequence[_Described], dim: int, inner: int) -> tuple[int, 
     return vector, are_vectors
 
 
-def _repeats(x: _Described, dim: int, vector: int) -> int:
+def _repeats(x: Described, dim: int, vector: int) -> int:
     axes = _column_axes(x, dim)
     return math.gcd(vector, axes[0][0]) if len(axes) > 1 and axes[0][1] == 0 else 1
 
 
-def bind(
-    text: str, tensors: Sequence[Any], index_vectors: Sequence[Any], dim: int, dtype: torch.dtype
-) -> Messages:
-    """Takes the tensors as `describe` gives them. `dtype` is the arithmetic's, or narrower."""
-    operands, indices = ([_Described(*t) for t in group] for group in (tensors, index_vectors))
+def bind(inputs: Inputs, dtype: torch.dtype) -> Messages:
+    """`dtype` is the arithmetic's, or narrower."""
+    operands, indices, text, dim = inputs
     steps = _parse(text, len(operands), len(indices), dtype == torch.float64)
     loads = sorted((step for step in steps if step.is_load), key=lambda load: load.a)
     is_whole = [load.a for load in loads] == list(range(len(operands)))
@@ -206,30 +232,24 @@ def bind(
     return Messages(program, outer, inner, itemsize, wide_loads, extent, arguments)
 
 
-def count_entries(operands: list[Tensor], indices: list[Tensor], text: str, dim: int) -> int:
+def count_entries(inputs: Inputs) -> int:
     """Where no `perm` tells."""
+    operands, indices, text, dim = inputs
     if indices:
-        return indices[0].size(0)
+        return indices[0].shape[0]
     steps = _parse(text, len(operands), 0, False)
-    edges = [operands[step.a].size(dim) for step in steps if step.op == "edge"]
+    edges = [operands[step.a].shape[dim] for step in steps if step.op == "edge"]
     require(bool(edges), "nothing tells the number of entries")
     return edges[0]
 
 
-def check_counts(
-    program: Program,
-    operands: Sequence[Tensor],
-    indices: Sequence[Tensor],
-    dim: int,
-    rows: int | None,
-    entries: int,
-) -> list[int]:
+def check_counts(program: Program, inputs: Inputs, rows: int | None, entries: int) -> list[int]:
     """Checks what a plan cannot, and returns how many slices each index may name."""
     limits, fits = [-1] * MOST_INDICES, True
-    for x, load in zip(operands, program.LOADS, strict=True):
-        n, op, j = x.size(dim), load.op, load.b
+    for x, load in zip(inputs.operands, program.LOADS, strict=True):
+        n, op, j = x.shape[inputs.dim], load.op, load.b
         if op in ("gather", "wrap"):
-            fits &= limits[j] in (-1, n) and indices[j].size(0) == entries
+            fits &= limits[j] in (-1, n) and inputs.indices[j].shape[0] == entries
             limits[j] = n
         else:
             fits &= n == (entries if op == "edge" else rows if op == "row" else 1)
