@@ -16,7 +16,9 @@ from torch.autograd import forward_ad
 
 # By our name for each.
 DEFERRED = {
+    "AsyncCompile": "torch._inductor.async_compile:AsyncCompile",
     "autograd_config": "torch._functorch.config",
+    "compile_threads": "torch._inductor.async_compile:get_compile_threads",
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",
     "dynamo_cache_entries": "torch._dynamo.eval_frame:_debug_get_cache_entry_list",
@@ -37,10 +39,13 @@ DEFERRED = {
     "set_version_counters": "torch:_C._autograd._unsafe_set_version_counter",
     "sharding_propagator": "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator",
     "stable_topological_sort": "torch._inductor.pattern_matcher:stable_topological_sort",
+    "triton_cache_dir": "torch._inductor.runtime.cache_dir_utils:triton_cache_dir",
     "virtualized": "torch._inductor.virtualized:V",
 }
 # The function that Inductor calls once the user's options are in force, and its module.
 COMPILE_MODULE, COMPILE_FUNCTION = "torch._inductor.compile_fx", "_compile_fx_main"
+# Where `triton.runtime.driver` keeps it. To read `active` instead would look for a GPU.
+ACTIVE_DRIVER = "_active"
 
 
 def __getattr__(name: str) -> Any:

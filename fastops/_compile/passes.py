@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from inductor_patterns.manager import apply_rules
 
 from .. import _compat, _cpu, _gpu
 from .._compat import CustomGraphPass, CustomPartitionerFn, get_donated_idxs, inductor_config
+from . import precompile
 
 _HOOKS = {"pre_grad_custom_pass": Stage.PRE_GRAD, "joint_custom_post_pass": Stage.JOINT}
 
@@ -84,6 +86,9 @@ class _Partitioner(CustomPartitionerFn):
             return partition(gm)
         stock = saved.Stock(gm, partition, options["num_fwd_outputs"])
         forward, backward = attempts.rewrite(stock, self.settings)
+        # Inductor takes up the backward only when it first runs.
+        for half in (forward, backward):
+            precompile.start(half.graph)
         return forward, backward
 
     def uuid(self) -> Any:
@@ -129,7 +134,10 @@ def with_passes(passes: dict[str, Any], inner_compile: Callable[..., Any]) -> Ca
             # programs can share one backward once their losses are fused.
             joint = passes["joint_custom_post_pass"]
             patch["joint_custom_post_pass"] = replace(joint, key=(*joint.key, tuple(donated)))
+        jobs = precompile.start(gm.graph)
         with inductor_config.patch(patch):
-            return inner_compile(gm, *args, **options)
+            compiled = inner_compile(gm, *args, **options)
+        futures.wait(jobs)
+        return compiled
 
     return compile_graph

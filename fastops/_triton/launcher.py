@@ -22,6 +22,7 @@ from .. import _compat
 
 VECTOR_BYTES = 16
 WARP = 32
+NO_DEVICE = -1  # the `get_device` of a meta tensor
 
 _BINARIES: dict[Hashable, Callable[..., None] | None] = {}
 # Triton publishes a compiled kernel before it has loaded it, and other threads would launch that.
@@ -48,10 +49,14 @@ class Hardware(NamedTuple):
     has_pdl: bool  # programmatic dependent launch: a kernel starts before the last has ended
 
 
-@functools.cache
+HARDWARE: dict[int, Hardware] = {}
+
+
 def hardware(device: int) -> Hardware:
-    properties = torch.cuda.get_device_properties(device)
-    return Hardware(properties.multi_processor_count, properties.major >= 9)
+    if device not in HARDWARE:
+        properties = torch.cuda.get_device_properties(device)
+        HARDWARE[device] = Hardware(properties.multi_processor_count, properties.major >= 9)
+    return HARDWARE[device]
 
 
 @triton.jit
@@ -90,7 +95,7 @@ def _kind(argument: Any, specialises: bool = True) -> Hashable:
 class Launch:
     """A kernel, bound to its last arguments. A call gives the tensors, and then some numbers.
 
-    Every call must bring arguments of the same `_kind`.
+    Every call must bring arguments of the same `_kind`. On meta tensors it only compiles.
     """
 
     def __init__(
@@ -124,8 +129,15 @@ class Launch:
             pointers = pointers or [None if t is None else t.data_ptr() for t in tensors]
             stream = _compat.current_raw_stream(device)
             return self._binary(programs, stream, *pointers, *numbers, *self._bound)
+        arguments = *tensors, *numbers, *self._bound
+        if any(isinstance(tensor, Tensor) and tensor.is_meta for tensor in tensors):
+            return self._compile(arguments)
         with _FIRST_LAUNCH, torch.cuda.device(device):
-            self._find_and_launch(device, programs, (*tensors, *numbers, *self._bound))
+            self._find_and_launch(device, programs, arguments)
+
+    def _compile(self, arguments: tuple[Any, ...]) -> None:
+        compiled = self._kernel.warmup(*arguments, grid=(1,), **self._options)
+        triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
     def _find_and_launch(self, device: int, programs: int, arguments: tuple[Any, ...]) -> None:
         kinds = (

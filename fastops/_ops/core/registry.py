@@ -5,7 +5,6 @@ what users call: it checks its arguments, carries the derivatives, and calls ker
 """
 
 import functools
-import importlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -51,7 +50,9 @@ def define_kernel(family: str, schema: str, fake: Callable[..., Any]) -> Callabl
 
     @functools.cache
     def load() -> Callable[..., Any]:
-        return getattr(importlib.import_module(f"fastops._triton.ops.{family}"), name[1:])
+        from ..._triton import ops  # a machine with no GPU may have no Triton
+
+        return getattr(ops.load(family), name[1:])
 
     def on_cuda(*args: Any) -> Any:
         # A launch takes bare pointers, and would read those of another device.
