@@ -70,6 +70,7 @@ def _use_fewer_programs(monkeypatch):
     monkeypatch.setattr(launcher, "hardware", lambda device: launcher.Hardware(4, False))
     monkeypatch.setattr(segment_plan, "choose", choose_larger)
     monkeypatch.setattr(csr, "_QUERIES", 512)
+    monkeypatch.setattr(csr, "_SEARCHES", 4096)
 
 
 def set_up(monkeypatch):

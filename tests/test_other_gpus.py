@@ -19,6 +19,7 @@ pytest.importorskip("triton")
 _SHARED = {75: 64, 80: 163, 89: 99, 120: 99}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", _SHARED)
 def test_every_kernel_compiles(capability):
     calls = json.loads(run_python("-m", "tests.kernels", capability, TRITON_INTERPRET="0").stdout)

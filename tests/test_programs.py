@@ -5,7 +5,7 @@ import pytest
 from fastops._tools.bench import programs
 from fastops._tools.bench.programs.variants import OURS, STOCK, Variants
 
-pytestmark = [pytest.mark.codegen, pytest.mark.programs]
+pytestmark = [pytest.mark.codegen, pytest.mark.slow]
 
 # Where the rules must go on saving memory, the share of stock's that they may take.
 _GAINS = {"SAGEConv": 0.6, "GCNConv": 0.5, "GATConv, 4 heads": 0.5, "cross entropy": 0.7}

@@ -229,6 +229,7 @@ def test_a_missing_hook_warns():
     """)
 
 
+@pytest.mark.slow
 @pytest.mark.codegen
 def test_aotinductor_packages_do_not_depend_on_us(tmp_path):
     class Model(torch.nn.Module):

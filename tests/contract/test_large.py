@@ -20,6 +20,7 @@ def _check_rows_by_index(x):
     assert_same(fastops.index_select_backward(x, (2, 1024), 0, index), last)
 
 
+@pytest.mark.slow
 def test_the_last_rows_of_more_than_2_to_the_31_elements(device):
     if device == "cpu":
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

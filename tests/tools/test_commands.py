@@ -125,7 +125,7 @@ def test_perplexity_example():
     assert 10 < exact < 200
 
 
-@pytest.mark.parametrize("model", ["GraphSAGE", pytest.param("GAT", marks=pytest.mark.programs)])
+@pytest.mark.parametrize("model", ["GraphSAGE", pytest.param("GAT", marks=pytest.mark.slow)])
 def test_graph_network_example(model):
     output = run_python(Path(__file__).parents[2] / "examples" / "graph_network.py", model).stdout
     stock, ours = map(float, re.findall(r"accuracy ([\d.]+)", output))
@@ -133,7 +133,7 @@ def test_graph_network_example(model):
     assert ours == pytest.approx(stock, abs=0.005)
 
 
-@pytest.mark.programs
+@pytest.mark.slow
 def test_benchmark_of_a_model():
     result = run_python(
         "-m",

@@ -24,6 +24,7 @@ _RUN = 1024
 _LONGEST_LONE_RUN = 2048
 _MOST_RUNS = 64
 _QUERIES = 16  # of a program that counts
+_SEARCHES = 256  # of a program that searches, over all its queries and runs
 _WRITTEN = 1024  # by a program that only writes keys
 # Up to these, rowptr costs less than a launch of its own.
 _CHEAP_COMPARISONS = 1 << 24
@@ -146,7 +147,7 @@ def _search(
 ) -> None:
     n, device = keys.size(0), keys.get_device()
     runs, positions = next_power_of_2(cdiv(n, run_length)), 0 if perm is None else n
-    queries = max(256 // runs, 32)
+    queries = max(_SEARCHES // runs, 32)
     count = positions + (rowptr is not None) * (rows + 1)
     # A wider search takes more loads, but waits for fewer.
     ways = 4 if count * runs <= _WIDE_SEARCHES else 2
