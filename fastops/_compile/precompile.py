@@ -16,7 +16,7 @@ import torch
 from torch import SymFloat, SymInt, Tensor
 from torch.fx import Graph, Node
 
-from inductor_patterns.core.nodes import hint, value
+from inductor_patterns.core.nodes import hint, source, value
 
 from .._compat import AsyncCompile, compile_threads, inductor_config, triton_cache_dir
 from .._ops.core.registry import TRITON_KERNELS
@@ -68,7 +68,7 @@ def start(graph: Graph) -> list[Future[None]]:
     for name in TRITON_KERNELS:
         kernel = getattr(torch.ops.fastops, name).default
         for node in graph.find_nodes(op="call_function", target=kernel):
-            if (device := value(node.all_input_nodes[0]).device).type != "cuda":
+            if (device := value(source(node)).device).type != "cuda":
                 continue
             from .._triton.offline import Compiler  # a machine with no GPU may have no Triton
 

@@ -22,7 +22,6 @@ from .. import _compat
 
 VECTOR_BYTES = 16
 WARP = 32
-NO_DEVICE = -1  # the `get_device` of a meta tensor
 
 _BINARIES: dict[Hashable, Callable[..., None] | None] = {}
 # Triton publishes a compiled kernel before it has loaded it, and other threads would launch that.
@@ -49,14 +48,10 @@ class Hardware(NamedTuple):
     has_pdl: bool  # programmatic dependent launch: a kernel starts before the last has ended
 
 
-HARDWARE: dict[int, Hardware] = {}
-
-
+@functools.cache
 def hardware(device: int) -> Hardware:
-    if device not in HARDWARE:
-        properties = torch.cuda.get_device_properties(device)
-        HARDWARE[device] = Hardware(properties.multi_processor_count, properties.major >= 9)
-    return HARDWARE[device]
+    properties = torch.cuda.get_device_properties(device)
+    return Hardware(properties.multi_processor_count, properties.major >= 9)
 
 
 @triton.jit

@@ -40,7 +40,7 @@ class Compiler:
         backend = type(make_backend(self.target))
         with (
             mock.patch.dict(os.environ, others | dict(self.environment), clear=True),
-            mock.patch.dict(launcher.HARDWARE, {launcher.NO_DEVICE: self.hardware}),
+            mock.patch.object(launcher, "hardware", return_value=self.hardware),
             mock.patch.object(backend, "hash", return_value=self.backend_hash),
             mock.patch.object(driver, _compat.ACTIVE_DRIVER, self),
         ):

@@ -49,8 +49,10 @@ def test_a_launch_finds_what_a_worker_has_compiled(tmp_path):
 
         with FakeTensorMode():
             graph = make_fx(traced)(*inputs("cuda")).graph
-        launcher.HARDWARE[0] = launcher.Hardware(80, True)
-        with mock.patch.object(fastops._gpu, "capability", return_value=(9, 0)):
+        with (
+            mock.patch.object(launcher, "hardware", return_value=launcher.Hardware(80, True)),
+            mock.patch.object(fastops._gpu, "capability", return_value=(9, 0)),
+        ):
             jobs = precompile.start(graph)
             assert precompile.start(graph) == jobs
         assert [job.result() for job in jobs] == [None] * 3 and not hits
