@@ -10,6 +10,7 @@ from ._ops.index.scatter_softmax import scatter_softmax
 from ._ops.index.select import embedding_backward, index_select, index_select_backward
 from ._ops.loss.cross_entropy import cross_entropy, token_log_probs
 from ._ops.loss.linear_cross_entropy import linear_cross_entropy
+from ._ops.loss.linear_stats import linear_divergence, linear_token_stats
 from ._ops.norm import normalize, p_norm
 from ._ops.softmax import log_softmax, logsumexp, softmax
 from ._tools.compare import compare
@@ -30,6 +31,8 @@ __all__ = [
     "index_select",
     "index_select_backward",
     "linear_cross_entropy",
+    "linear_divergence",
+    "linear_token_stats",
     "log_softmax",
     "logsumexp",
     "normalize",

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from . import Settings
 from .core import compat, report, saved
-from .core.nodes import is_kernel, source
+from .core.nodes import infer_passes, is_kernel, source
 from .core.rule import Stage
 from .core.user_graph import varies
 from .cost import memory
@@ -119,6 +119,7 @@ def _growths(joint: GraphModule) -> list[int]:
 
 def rewrite(stock: saved.Stock, settings: Settings) -> Sequence[GraphModule]:
     """Returns the graph, or if `stock` can partition it, its forward and its backward."""
+    infer_passes(stock.joint.graph)
     # Ranks that agree on what to save must each partition once, however many attempts they need.
     agrees = compat.ranks_partition_together()
     with compat.partitioning_alone():

@@ -85,8 +85,6 @@ class _Pass:
             proposal.apply()
         elif proposal.required:
             proposal.required(self._settings.may_guard)
-        elif proposal.otherwise:
-            proposal.otherwise()
         if proposal.required or reason or proposal.is_reported:
             self._tell(name, rewrite, root, proposal.operand, None if proposal.required else reason)
 

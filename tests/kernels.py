@@ -54,8 +54,16 @@ def cross_entropy(x, smoothing=0.0):
     loss.cross_entropy_backward(x, 1, *targets, stats, floats(stats.size(1)), floats(1))
 
 
-def chunk(x, cap):
-    loss.cross_entropy_chunk_(x, ints(len(x)), None, -100, 0.0, 1.0, cap, None, floats(len(x)))
+def logits(x, names, grad_names, cap=0.0, reduces=True):
+    rows, numbers = len(x), (1.0, cap, 1.0, cap, 1.0, 0.5, 0.5)
+    stats, grads = (floats(len(text.split()), rows) for text in (names, grad_names))
+    live, labels = floats(rows, dtype=torch.bool), ints(1, rows)
+    common = x, x, x.size(1), numbers, floats(4), floats(rows), live
+    wanted = names, labels, stats, ints(rows), reduces
+    loss.logit_pass_(*common, *wanted, grad_names, grads, labels, x, True)
+
+
+_OF_TEACHER = "log_prob entropy sum_log_probs soft_entropy kl reverse_kl mixture_kl"
 
 
 CALLS = {
@@ -69,7 +77,9 @@ CALLS = {
     "bias_add": lambda: bias.bias_add(floats(512, 768, dtype=bf16), floats(768, dtype=bf16)),
     "p_norm": lambda: norm.p_norm(floats(512, 65536), 1, f32, 2.0),
     "cross entropy, 2 classes": lambda: cross_entropy(floats(4096, 2), 0.1),
-    "head's chunk": lambda: chunk(floats(256, 4096, dtype=bf16), 30.0),
+    "logits, a teacher": lambda: logits(floats(9, 4099, dtype=bf16), *[_OF_TEACHER] * 2, 30.0),
+    "logits, weights": lambda: logits(floats(9, 50000), *["log_prob weighted_log_probs"] * 2),
+    "logits, gradient": lambda: logits(floats(9, 512), "max log_sum", "log_prob", reduces=False),
     "short sort": lambda: index.index_to_csr(ints(16384), 10**6, False, None),
     "long sort": lambda: index.index_to_csr(ints(70000), 999, True, -1),
     "segments": lambda: segments(floats(20000, 128), 0, 20000, 200000),

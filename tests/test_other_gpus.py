@@ -26,7 +26,7 @@ def test_every_kernel_compiles(capability):
     kernels = [kernel for launches in calls.values() for kernel in launches]
     assert {kernel["name"] for kernel in kernels} == {
         *("reduce_rows", "map_elements", "reduce_segments", "merge_chunks", "_dot_rows"),
-        *("_write_rows", "_count_smaller", "_search_runs", "map_edges"),
+        *("_write_rows", "_count_smaller", "_search_runs", "map_edges", "pass_over_logits"),
     }
     assert max(kernel["shared"] for kernel in kernels) <= _SHARED[capability] << 10
     assert not any(kernel["float64"] for kernel in kernels)

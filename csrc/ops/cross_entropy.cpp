@@ -1,5 +1,5 @@
 // The CPU kernels of cross entropy, and their checks of what they read. Their schemas are in
-// fastops/_ops/loss/stats.py.
+// fastops/_ops/loss/dense.py.
 #include <torch/csrc/stable/library.h>
 
 #include <limits>
@@ -51,13 +51,13 @@ void check_grad_output(const Tensor& grad_output, const Tensor& stats) {
 double read_number(const Tensor& number) {
   const bool is_double = number.scalar_type() == ScalarType::Double;
   STD_TORCH_CHECK(number.numel() == 1 && (is_double || number.scalar_type() == ScalarType::Float),
-                  "fastops: a divisor, scale or cap must be one float32 or float64");
+                  "fastops: a divisor must be one float32 or float64");
   return is_double ? *data<double>(number) : *data<float>(number);
 }
 
-template <bool kCaps>
-LossesAndStats make_stats(Tensor x, int64_t dim, Tensor target, Weight weight,
-                          const LossOptions& options) {
+LossesAndStats cross_entropy_stats(Tensor x, int64_t dim, Tensor target, Weight weight,
+                                   int64_t ignore_index, double smoothing, double scale) {
+  const LossOptions options{ignore_index, smoothing, scale};
   prepare(x, dim, target, weight);
   check_targets(target, x.size(dim), options.ignore_index);
   Tensor losses = allocate({2, target.numel()}, opmath_dtype(x.scalar_type()));
@@ -72,15 +72,14 @@ LossesAndStats make_stats(Tensor x, int64_t dim, Tensor target, Weight weight,
   const Layout layout = fold(operands, dim);
   dispatch(x.scalar_type(), [&]<class S>(S) {
     const LossRows rows(target, weight, options, stats, mutable_data<OpMath<S>>(losses));
-    LossStatsKernel<S, kCaps>(rows, options, layout, operands).run(operands);
+    LossStatsKernel<S>(rows, options, layout, operands).run(operands);
   });
   return {losses, stats};
 }
 
-template <bool kCaps>
-Tensor write_gradient(Operands operands, int64_t dim, Tensor target, Weight weight,
-                      const LossOptions& options, const Tensor& stats, const Tensor& grad_output,
-                      double divisor) {
+void write_gradient(Operands operands, int64_t dim, Tensor target, Weight weight,
+                    const LossOptions& options, const Tensor& stats, const Tensor& grad_output,
+                    double divisor) {
   prepare(operands.x, dim, target, weight);
   check_grad_output(grad_output, stats);
   if (weight) {  // which they index
@@ -89,16 +88,10 @@ Tensor write_gradient(Operands operands, int64_t dim, Tensor target, Weight weig
   if (operands.x.numel() > 0) {
     const Layout layout = fold(operands, dim);
     dispatch(operands.x.scalar_type(), [&]<class S>(S) {
-      LossGradient<S, kCaps>({target, weight, options, stats}, options, layout, operands)
+      LossGradient<S>({target, weight, options, stats}, options, layout, operands)
           .run(grad_output, divisor);
     });
   }
-  return operands.out;
-}
-
-LossesAndStats cross_entropy_stats(Tensor x, int64_t dim, Tensor target, Weight weight,
-                                   int64_t ignore_index, double smoothing, double scale) {
-  return make_stats<false>(x, dim, target, weight, {ignore_index, smoothing, scale, {}});
 }
 
 template <bool kInPlace>
@@ -109,31 +102,11 @@ std::conditional_t<kInPlace, void, Tensor> cross_entropy_backward(
       stats.numel() == 2 * target.numel() && stats.scalar_type() == opmath_dtype(x.scalar_type()),
       "fastops: the statistics do not match the logits");
   const Tensor out = kInPlace ? overwritten(x, x.scalar_type()) : allocate_like(x);
-  write_gradient<false>({x, x, out}, dim, target, weight, {ignore_index, smoothing, scale, {}},
-                        as_contiguous(stats), grad_output, divisor ? read_number(*divisor) : 1);
+  write_gradient({x, x, out}, dim, target, weight, {ignore_index, smoothing, scale},
+                 as_contiguous(stats), grad_output, divisor ? read_number(*divisor) : 1);
   if constexpr (!kInPlace) {
     return out;
   }
-}
-
-Tensor cross_entropy_chunk_(Tensor x, Tensor target, Weight weight, int64_t ignore_index,
-                            double smoothing, double scale, std::optional<double> cap,
-                            std::optional<Tensor> scale_and_cap,
-                            std::optional<Tensor> grad_output) {
-  STD_TORCH_CHECK(x.dim() == 2 && x.stride(1) == 1, "fastops: the logits must be rows");
-  if (scale_and_cap) {
-    STD_TORCH_CHECK(scale_and_cap->numel() == 2, "fastops: scale_and_cap must hold two numbers");
-    scale = read_number(torch::stable::select(*scale_and_cap, 0, 0));
-    cap = read_number(torch::stable::select(*scale_and_cap, 0, 1));
-  }
-  const LossOptions options{ignore_index, smoothing, scale, cap};
-  const auto [losses, stats] =
-      (cap ? make_stats<true> : make_stats<false>)(x, 1, target, weight, options);
-  if (grad_output) {
-    const auto write = cap ? write_gradient<true> : write_gradient<false>;
-    write({x, x, x}, 1, target, weight, options, stats, *grad_output, 1);
-  }
-  return losses;
 }
 
 }  // namespace
@@ -142,7 +115,6 @@ STABLE_TORCH_LIBRARY_IMPL(fastops, CPU, m) {
   m.impl("_cross_entropy_stats", TORCH_BOX(&cross_entropy_stats));
   m.impl("_cross_entropy_backward", TORCH_BOX(&cross_entropy_backward<false>));
   m.impl("_cross_entropy_backward_", TORCH_BOX(&cross_entropy_backward<true>));
-  m.impl("_cross_entropy_chunk_", TORCH_BOX(&cross_entropy_chunk_));
 }
 
 }  // namespace fastops

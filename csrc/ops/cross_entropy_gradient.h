@@ -1,16 +1,15 @@
 // The backward of cross entropy: a pointwise pass that writes the gradient of the logits from the
-// statistics of their rows. fastops/_ops/loss/stats.py has the formula.
+// statistics of their rows. fastops/_ops/loss/dense.py has the formula.
 #pragma once
 
 #include "ops/cross_entropy_stats.h"
 
 namespace fastops {
 
-template <class S, bool kCaps>
+template <class S>
 class LossGradient {
   using T = OpMath<S>;
   using V = Vec<T>;
-  using Reducer = SumExpOfLogits<T, kCaps>;
   using Label = typename LossRows<T>::Label;
 
  public:
@@ -18,7 +17,6 @@ class LossGradient {
   LossGradient(const LossRows<T>& rows, const LossOptions& options, const Layout& layout,
                const Operands& operands)
       : rows_(rows),
-        reducer_(options),
         scale_(options.scale),
         layout_(layout),
         x_(data<S>(operands.x)),
@@ -84,15 +82,13 @@ class LossGradient {
     }
   }
 
-  static FASTOPS_INLINE V gradient(const Reducer& reducer, V x, V max, V of_prob, V subtracted) {
-    const V key = reducer.key(x);
-    const V result = probability<sizeof(S) == 2>(key - max, reducer.scale) * of_prob - subtracted;
-    return kCaps ? result * (1 - key * key) : result;
+  static FASTOPS_INLINE V gradient(T scale, V x, V max, V of_prob, V subtracted) {
+    return probability<sizeof(S) == 2>(x - max, scale) * of_prob - subtracted;
   }
 
   void write_contiguous(const Coefficients& c, const S* x, S* out, int64_t begin,
                         int64_t end) const {
-    const Reducer reducer = reducer_;
+    const T scale = scale_;
     const bool smooths = rows_.smoothing > 0, non_temporal = non_temporal_;
     const T* weight = smooths ? rows_.class_weight : nullptr;
     for (int64_t row = 0; row < c.rows; ++row, x += layout_.x.inner, out += layout_.out.inner) {
@@ -108,14 +104,14 @@ class LossGradient {
         __builtin_prefetch(x + i + 2048 / sizeof(S));
         const V spread = weight ? at_every_class * load(weight + i, span) : at_every_class;
         const V subtracted = iota<V>() == Label(label - i) ? spread + at_target : spread;
-        return gradient(reducer, load(x + i, span), max, of_prob, subtracted);
+        return gradient(scale, load(x + i, span), max, of_prob, subtracted);
       });
     }
   }
 
   void write_strided(const Coefficients& c, const S* first, S* out, int64_t begin,
                      int64_t end) const {
-    const Reducer reducer = reducer_;
+    const T scale = scale_;
     const bool smooths = rows_.smoothing > 0, non_temporal = non_temporal_;
     const T* max = c.max;
     const int64_t stride = layout_.x.axis;
@@ -129,7 +125,7 @@ class LossGradient {
              const V spread = smooths ? load(c.at_every_class + i, span) * weight : V{};
              const V subtracted =
                  labels == Label(k) ? spread + load(c.at_target + i, span) : spread;
-             const V result = gradient(reducer, load(x + i, span), load(max + i, span),
+             const V result = gradient(scale, load(x + i, span), load(max + i, span),
                                        load(c.of_prob + i, span), subtracted);
              return labels >= 0 ? result : V{};
            });
@@ -137,7 +133,6 @@ class LossGradient {
   }
 
   LossRows<T> rows_;
-  Reducer reducer_;
   T scale_;
   Layout layout_;
   const S* x_;

@@ -1,5 +1,5 @@
 // The forward of cross entropy: it reduces each row of logits to the two pairs of numbers that
-// fastops/_ops/loss/stats.py defines. The dense driver finds the max and the sum of exponentials,
+// fastops/_ops/loss/dense.py defines. The dense driver finds the max and the sum of exponentials,
 // and the rest is made of them while the tile is still in cache.
 #pragma once
 
@@ -14,22 +14,6 @@ struct LossOptions {
   int64_t ignore_index;
   double smoothing;
   double scale;
-  std::optional<double> cap;
-};
-
-// Sums exp(scale * (key - max)), where a key is a logit, or its tanh under a cap.
-template <class T, bool kCaps>
-struct SumExpOfLogits : SumExp<T, true> {
-  using V = Vec<T>;
-  static constexpr bool kIsRare = kCaps;
-
-  explicit SumExpOfLogits(const LossOptions& options)
-      : SumExp<T, true>(options.cap.value_or(options.scale)),
-        tanh_scale(options.scale / options.cap.value_or(1)) {}
-  FASTOPS_INLINE V key(V x) const { return kCaps ? tanh(x * tanh_scale) : x; }
-  FASTOPS_INLINE V summand(V x, V, V max) const { return this->scaled_exp(key(x) - max); }
-
-  T tanh_scale;
 };
 
 // What the forward and the backward share. The tensors are contiguous, and `weight` holds T.
@@ -72,11 +56,11 @@ struct LossRows {
   T *loss, *target_weight, *max, *prob_scale;
 };
 
-template <class S, bool kCaps>
-class LossStatsKernel : public OpKernel<Finalized<SumExpOfLogits<OpMath<S>, kCaps>>, S, NoOutput> {
+template <class S>
+class LossStatsKernel : public OpKernel<Finalized<SumExp<OpMath<S>, true>>, S, NoOutput> {
   using T = OpMath<S>;
   using V = Vec<T>;
-  using Op = Finalized<SumExpOfLogits<T, kCaps>>;
+  using Op = Finalized<SumExp<T, true>>;
   using Base = OpKernel<Op, S, NoOutput>;
   using Label = typename LossRows<T>::Label;
 
@@ -84,7 +68,7 @@ class LossStatsKernel : public OpKernel<Finalized<SumExpOfLogits<OpMath<S>, kCap
   // The targets must be in range.
   LossStatsKernel(const LossRows<T>& rows, const LossOptions& options, const Layout& layout,
                   const Operands& operands)
-      : Base(Op(options), layout, operands), rows_(rows), smoothed_weight_(rows.smoothing) {
+      : Base(Op(options.scale), layout, operands), rows_(rows), smoothed_weight_(rows.smoothing) {
     if (rows.class_weight && rows.smoothing > 0) {
       smoothed_weight_ *=
           T(std::accumulate(rows.class_weight, rows.class_weight + layout.n, 0.0) / layout.n);
@@ -139,7 +123,7 @@ class LossStatsKernel : public OpKernel<Finalized<SumExpOfLogits<OpMath<S>, kCap
       const V max = load(maxes + i, span), sum = load(sums + i, span);
       const V log_sum = log(sum);
       // Halved, the difference cannot overflow before the scale has shrunk it.
-      const V gap = max * T(0.5) - reducer.key(load(target_logits + i, span)) * T(0.5);
+      const V gap = max * T(0.5) - load(target_logits + i, span) * T(0.5);
       V total_weight = (1 - r.smoothing) * load(weights + i, span);
       V loss = total_weight * (gap * (2 * reducer.scale) + log_sum);
       if (r.smoothing > 0) {
@@ -152,9 +136,8 @@ class LossStatsKernel : public OpKernel<Finalized<SumExpOfLogits<OpMath<S>, kCap
     });
   }
 
-  // The mean distance of a row's keys below their max, each times the weight of its class.
+  // The mean distance of a row's logits below their max, each times the weight of its class.
   void mean_gaps(const Tile<T>& tile, const Label* labels, const T* maxes, T* gaps) const {
-    const auto reducer = this->op_.reducer;
     const Layout& layout = this->plan_.layout;
     const T* weight = rows_.class_weight;
     alignas(kVectorBytes) double sums[kMaxTileRows] = {};
@@ -163,7 +146,7 @@ class LossStatsKernel : public OpKernel<Finalized<SumExpOfLogits<OpMath<S>, kCap
         const S* x = row_of<S, NoOutput>(tile, layout, row).x;
         Vec<double> sum{};
         for_each_vector<T>(0, labels[row] < 0 ? 0 : layout.n, [&](int64_t i, auto span) {
-          const V gap = maxes[row] - reducer.key(load(x + i, span));
+          const V gap = maxes[row] - load(x + i, span);
           const auto parts = to_doubles(pad(weight ? gap * load(weight + i, span) : gap, span, 0));
           sum += std::accumulate(parts.begin() + 1, parts.end(), parts[0]);
         });
@@ -174,7 +157,7 @@ class LossStatsKernel : public OpKernel<Finalized<SumExpOfLogits<OpMath<S>, kCap
         const S* x = static_cast<const S*>(tile.x) + k * layout.x.axis;
         const T factor = weight ? weight[k] : 1;
         for_each_vector<T>(0, tile.rows, [&](int64_t i, auto span) {
-          add_to(sums + i, (load(maxes + i, span) - reducer.key(load(x + i, span))) * factor);
+          add_to(sums + i, (load(maxes + i, span) - load(x + i, span)) * factor);
         });
       }
     }

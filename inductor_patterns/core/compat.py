@@ -26,16 +26,16 @@ from torch._inductor.pattern_matcher import (
     PatternMatcherPass,
     fwd_only,
     register_graph_pattern,
+    stable_topological_sort,
 )
 from torch._inductor.utils import needs_fallback_due_to_atomic_add_limitations as lacks_atomic_add
 from torch._inductor.utils import parallel_num_threads, use_scatter_fallback
 from torch._inductor.virtualized import V as virtualized
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._sympy.functions import FloorDiv
 
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
-is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 
 # As the graph before autograd names them.
 FUNCTION_MODULES = (
@@ -46,9 +46,6 @@ FUNCTION_MODULES = (
     "_operator",
 )
 GRAD_MODE_SWITCHES = {"_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode"}
-MAKE_DUAL = "_make_dual"
-# In the `meta` of the graph of a checkpoint that has a policy.
-CHECKPOINT_POLICY = "_checkpoint_context_fn"
 
 
 def is_mutable(op: OpOverload) -> bool:

@@ -21,6 +21,7 @@ _KERNELS: dict[Any, int] = {
     fastops._softmax_backward.default: 0,
     fastops._log_softmax_backward.default: 0,
     fastops._cross_entropy_backward.default: 0,
+    fastops._logit_gradient.default: 0,
     fastops._segment_reduce.default: -1,
 }
 

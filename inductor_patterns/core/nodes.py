@@ -23,6 +23,7 @@ _IMPLAUSIBLE_SIZE, _UNKNOWN_SIZE = 2**40, 8192
 
 # In the `meta` of a node that a rule, and not the user, has marked to be recomputed.
 RECOMPUTES = "fastops_recomputes"
+_INFERRED_TAG = "fastops_partitioner_tag"
 
 # `call(op, *args)` adds a node to the graph, and returns it.
 Call = Callable[..., Node]
@@ -84,7 +85,24 @@ def is_tangent(node: Node) -> bool:
 
 
 def is_backward(node: Node) -> bool:
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+    tag = node.meta.get("partitioner_tag") or node.meta.get(_INFERRED_TAG)
+    return tag in ("is_backward", "must_be_in_backward")
+
+
+def infer_passes(graph: Graph) -> None:
+    """Torch leaves no tag on the nodes by which it makes tensors of numbers that vary."""
+    for node in graph.nodes:
+        if node.op == "call_function" and "partitioner_tag" not in node.meta:
+            if any(is_backward(n) or is_tangent(n) for n in node.all_input_nodes):
+                node.meta[_INFERRED_TAG] = "is_backward"
+
+
+def move_to_forward(graph: Graph) -> None:
+    """For a rewrite after which the forward reads what only the backward did."""
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not is_backward(node):
+            for operand in filter(is_backward, node.all_input_nodes):
+                operand.meta["partitioner_tag"] = "is_forward"
 
 
 def must_round(tensor: object) -> bool:
@@ -258,25 +276,6 @@ def product(factors: Iterable[int | Node], call: Call) -> int | Node:
     return result
 
 
-def as_argument(size: Any, call: Call, near: Node) -> int | Node:
-    """For `call`, from the earliest node of the graph of `near` that has that size."""
-    if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
-        return int(size)
-    for node in near.graph.nodes:
-        found = node.meta.get("val")
-        if isinstance(found, torch.SymInt) and found.node.expr == size.node.expr:
-            return node
-        shape = found.shape if isinstance(found, Tensor) and not is_tangent(node) else ()
-        for axis, own in enumerate(shape):
-            if isinstance(own, torch.SymInt) and own.node.expr == size.node.expr:
-                return call(aten.sym_size.int, node, axis)
-    raise LookupError(f"no node has the size {size}")
-
-
-def as_arguments(sizes: Iterable[Any], call: Call, near: Node) -> list[int | Node]:
-    return [as_argument(size, call, near) for size in sizes]
-
-
 def merged(node: Node, first: int, last: int, call: Call) -> Node:
     """With the axes from `first` to before `last` made one."""
     if last == first + 1:
@@ -347,18 +346,22 @@ def caller_before(place: Node) -> Call:
     return call
 
 
-def replace(old: Node, build: Callable[[Call], Node]) -> Node:
-    """Replaces `old` by `build(call)`, where `call(op, *args)` adds a node."""
-    call = caller_before(old)
-    new = build(call)
+def in_layout_of(old: Node, new: Node) -> Node:
+    """Later views, and the caller, may count on the strides."""
     if not (is_contiguous(old) and is_contiguous(new)) and _steps(old) != _steps(new):
-        # Later views, and the caller, may count on the strides.
+        call = caller_before(old)
         strides = [hint(stride) or 0 for stride in value(old).stride()]
         order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
         back = [order.index(d) for d in range(len(order))]
         permute, clone = aten.permute.default, aten.clone.default
         dense = call(clone, call(permute, new, order), memory_format=torch.contiguous_format)
         new = call(permute, dense, back)
+    return new
+
+
+def replace(old: Node, build: Callable[[Call], Node]) -> Node:
+    """Replaces `old` by `build(call)`, where `call(op, *args)` adds a node."""
+    new = in_layout_of(old, build(caller_before(old)))
     old.replace_all_uses_with(new)
     erase_if_dead(old)
     return new

@@ -46,12 +46,8 @@ MANY_WEIGHTS = Reason(
     "call fastops.linear_cross_entropy to trade that time for memory",
 )
 FOURTH_MATMUL = Reason(
-    "a gradient for each row costs a fourth matmul",
-    "call fastops.linear_cross_entropy to trade that time for memory",
-)
-FEW_ROWS = Reason(
-    "it would hold a gradient of the weights that is larger than the logits",
-    "give the layer more rows at once",
+    "its gradient depends on the results, so the logits are kept to save a fourth matmul",
+    "call fastops.linear_token_stats to trade that time for memory",
 )
 STORES_LARGE = Reason("it would store a large tensor that Inductor keeps in registers")
 RAISES_PEAK = Reason("the step would need more memory", "call the fastops op if time matters more")
@@ -60,16 +56,14 @@ SAVES_A_COPY = Reason(
 )
 
 # The rewrite would change the program.
-LOGITS_NEEDED = Reason("the logits are also returned or used", "compile the loss alone")
-VARYING_SCALE = Reason(
-    "each new value of the scale would cause a recompile", "scale the layer's input instead"
+LOGITS_NEEDED = Reason(
+    "the logits are also returned or used",
+    "compile the loss alone, or call fastops.fuse_head(model)",
 )
 PART_NEEDED = Reason("its intermediate result is used elsewhere", "call the fastops op")
 HAS_POLICY = Reason(
-    "a selective checkpoint's policy decides what is saved", "leave the loss out of the checkpoint"
+    "a selective checkpoint's policy saves the logits", "leave the loss out of the checkpoint"
 )
 NO_KERNELS = Reason("fastops has no kernels for this GPU")
-FORWARD_MODE = Reason("the graph uses forward-mode AD")
-TRANSFORMED = Reason("it is inside a transform of torch.func")
 NOT_PLAIN = Reason("it is a tensor subclass, or not dense", "give it plain, dense tensors")
 ROUNDS = Reason("it would skip a rounding that `emulate_precision_casts` asks for")

@@ -45,7 +45,6 @@ class Proposal:
     # Where stock's result is wrong, the rewrite without kernels that is made if this one is not.
     # It is told whether it may guard on sizes.
     required: Callable[[bool], object] | None = None
-    otherwise: Callable[[], object] | None = None  # what declining takes
     is_reported: bool = True  # if not, another match tells that the rule fired
     unsorted: "Proposal | None" = None  # for a step that has no memory for sorted indices
 

@@ -47,12 +47,6 @@ def _saved(forward: GraphModule, outputs: int) -> dict[Node, set[Place]]:
     }
 
 
-def choose(either: Node, ours: bool) -> None:
-    """Leaves one side of a `fastops._either`."""
-    sides: Any = either.args
-    nodes.replace(either, lambda call: sides[0 if ours else 1])
-
-
 def _copy(module: GraphModule) -> GraphModule:
     graph, output = Graph(), module.graph.output_node()
     graph.output(graph.graph_copy(module.graph, {})).meta = dict(output.meta)
@@ -88,8 +82,6 @@ class Stock:
     @cached_property
     def graphs(self) -> Sequence[GraphModule]:
         joint = self.copy()
-        for either in joint.graph.find_nodes(op="call_function", target=fastops._either.default):
-            choose(either, ours=False)
         if self.partition is None:
             return [joint]
         _untag_tuples(joint.graph)

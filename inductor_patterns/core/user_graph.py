@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from . import compat, reasons
+from . import compat
 from .nodes import Call, aten, insert_before
-from .reasons import Invalid
 
 _PURE_FUNCTIONS = ("cross_entropy", "nll_loss", "softmax", "log_softmax")
 
@@ -45,21 +44,6 @@ def name(node: Node) -> str | None:
         return node.target if node.op == "call_method" else None
     is_known = getattr(node.target, "__module__", None) in compat.FUNCTION_MODULES
     return node.target.__name__ if is_known and "out" not in node.kwargs else None
-
-
-def argument(node: Node, position: int, keyword: str) -> Any:
-    return node.args[position] if position < len(node.args) else node.kwargs.get(keyword)
-
-
-def readers(node: Node) -> list[Node]:
-    """The users that need more of `node` than its sizes."""
-    return [
-        user
-        for user in node.users
-        if name(user) not in ("size", "numel", "dim")
-        and user.target is not aten.sym_size.int
-        and not (user.target is getattr and user.args[1] == "shape")
-    ]
 
 
 def is_alias(a: Any, b: Any) -> bool:
@@ -97,10 +81,6 @@ def may_edit(call: Node, node: Node) -> bool:
     return call.op == "call_module" or any(reaches)
 
 
-def is_edited(node: Node, after: Node, until: Node | None = None) -> bool:
-    return any(may_edit(call, node) for call in _between(after, until or node.graph.output_node()))
-
-
 def _edits_metadata(node: Node) -> bool:
     call = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
     call = call.partition(".")[0]  # an overload is named "t_.default"
@@ -124,26 +104,6 @@ def grad_mode_changes(first: Node, last: Node) -> bool:
     return not compat.GRAD_MODE_SWITCHES.isdisjoint(_calls(_between(first, last)))
 
 
-def check_no_tangents(graph: Graph) -> None:
-    if compat.MAKE_DUAL in _calls(graph.nodes):
-        raise Invalid(reasons.FORWARD_MODE)
-
-
-def check_no_policy(graph: Graph) -> None:
-    """A policy chooses among the ops that it is shown, and may count them."""
-    if graph.owning_module is not None and compat.CHECKPOINT_POLICY in graph.owning_module.meta:
-        raise Invalid(reasons.HAS_POLICY)
-
-
-def check_plain(*tensors: Tensor) -> None:
-    """Raises unless our private ops can take them."""
-    for tensor in tensors:
-        if compat.is_traceable_wrapper_subclass(tensor) or tensor.layout is not torch.strided:
-            raise Invalid(reasons.NOT_PLAIN)
-        if compat.is_functorch_wrapped(tensor):
-            raise Invalid(reasons.TRANSFORMED)
-
-
 def caller_before(place: Node) -> Call:
     """A call that torch would refuse fails here, where the rule can still be left out."""
 
@@ -155,9 +115,3 @@ def caller_before(place: Node) -> Call:
         return node
 
     return call
-
-
-def as_read_by(reader: Node, node: Node) -> Node:
-    """`node` with the values that `reader` saw. Inductor drops a copy that it does not need."""
-    is_safe = not is_edited(node, after=reader.prev)
-    return node if is_safe else caller_before(reader)(aten.clone.default, node)

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..core import compat, in_place, nodes
-from ..core.nodes import aten, fastops, likely_bytes, source, value
+from ..core.nodes import aten, fastops, likely_bytes, likely_size, source, value
 from ..core.saved import KEEPS_SAVED
 from ..core.user_graph import varies
 from . import fusion
@@ -34,7 +34,7 @@ class Usage(NamedTuple):
 
 
 def owner(node: Node) -> Node:
-    is_alias = nodes.is_view(node) or node.target in (fastops._reading.default, aten.copy_.default)
+    is_alias = nodes.is_view(node) or node.target is aten.copy_.default
     return owner(source(node)) if is_alias else node
 
 
@@ -49,8 +49,6 @@ def _bytes(tensor: torch.Tensor, growth: int) -> int:
 def _size(node: Node, growth: int) -> int:
     if node.target is fastops._index_to_csr.default:  # its scratch, which is freed at once
         return 2 * _bytes(node.meta["val"][1], growth)
-    if node.target is fastops._cross_entropy.default:  # four numbers for each int64 target
-        return 2 * _bytes(node.all_input_nodes[1].meta["val"], growth)
     if fusion.is_scatter(node) and (base := owner(source(node))).op == "placeholder":
         is_edit = (u.target is aten.copy_.default and u.args[0] is base for u in node.users)
         if any(is_edit):  # Inductor then scatters into the input itself
@@ -74,6 +72,15 @@ def _scratch(node: Node, growth: int) -> int:
         return 4 * _bytes(value(args[1]), growth)
     if node.target is fastops._segment_reduce.default and value(node).is_cpu:
         return _copied_indices(args[1], args[5] is not None, growth)
+    if node.target is fastops._head_stats.default:  # a quarter of each layer's logits, at most
+        layers = (layer for layer in args[:2] if len(layer) > 1)
+        sizes = (
+            _bytes(value(x), growth)
+            * likely_size(value(w).size(0))
+            // likely_size(value(w).size(1))
+            for x, w, *_ in layers
+        )
+        return sum(sizes) // 4
     if node.target is fastops._scatter_add.default:
         return _copied_indices([*args[1], args[4]], False, growth)
     return 0

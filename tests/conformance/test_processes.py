@@ -83,8 +83,6 @@ def test_modes_of_compile(device, mode):
     for step in range(4):  # CUDA graphs warm up, record, and then replay
         inputs = *parameters, torch.randint(50, (40,), device=device)
         if step == 0:
-            assert "fastops::_linear_cross_entropy_stats" in kernels_run(
-                evaluate, compiled, *inputs
-            )
+            assert "fastops::_head_stats" in kernels_run(evaluate, compiled, *inputs)
         torch.testing.assert_close(evaluate(compiled, *inputs), evaluate(loss, *inputs))
     assert device == "cpu" or torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips

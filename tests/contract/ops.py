@@ -374,7 +374,7 @@ OPS = [
         "linear_cross_entropy",
         _spell_linear_cross_entropy,
         _stock_linear_cross_entropy,
-        ("_linear_cross_entropy_stats", "_cross_entropy_chunk_"),
+        ("_head_stats", "_logit_pass_"),
         keywords=_EACH,
     ),
 ]

@@ -51,7 +51,7 @@ def _data_parallel_training(mesh):
             )
         ran = kernels_run(lambda model=compiled: model(batches[0, 0]).backward())
         assert {
-            "fastops::_linear_cross_entropy_stats",
+            "fastops::_head_stats",
             "fastops::_log_softmax_",
             "fastops::_segment_reduce",
         } <= {*ran}

@@ -66,7 +66,7 @@ def _valid_calls(device):
         "_cross_entropy_backward_": (x.clone(), 1, *targets, stats, vector, vector[0]),
         "_cross_entropy_backward_pointwise": (x, 1, *targets, stats, vector, vector[0]),
         "_cross_entropy_chunk_": (x.clone(), *targets, 1.0, pair, vector),
-        "_linear_cross_entropy_stats": (x, x.T @ x, x[0], *targets, 1.0, pair, vector, [True] * 3),
+        "_head_stats": (x, x.T @ x, x[0], *targets, 1.0, pair, vector, [True] * 3),
         "_cross_entropy": (x, index, x[0], 1, -100, 0.1, "mean", wide, 1.0),
         "_linear_cross_entropy": (
             *(x, x.T @ x, x[0], index, x[0]),

@@ -85,7 +85,8 @@ def check(function, *inputs, eps=0, truth=torch.float32, **settings):
         # A single rounding costs up to half an eps. In wider dtypes, the order of sums counts too.
         rounding = coarsest / 2 if coarsest > 1e-4 else 4 * coarsest
         error, eagers = ((t.double() - right).norm() for t in (actual, expected))
-        assert error <= max(2 * eagers, rounding * right.double().norm())
+        bound = max(2 * eagers, rounding * right.double().norm())
+        assert error <= bound, f"{error:.2e} is over {bound:.2e} on {list(actual.shape)}"
     return compiled
 
 

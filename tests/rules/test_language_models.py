@@ -84,11 +84,7 @@ def test_loss_and_gradients(device, name, variant):
         _accumulate(model, compiled, batches), _accumulate(model, step, batches)
     )
     torch.testing.assert_close(compiled(*batches[0]), step(*batches[0]))
-    kernel = (
-        "fastops::_cross_entropy_stats"
-        if variant == "logits too"
-        else "fastops::_linear_cross_entropy_stats"
-    )
+    kernel = "fastops::_cross_entropy_stats" if variant == "logits too" else "fastops::_head_stats"
     assert kernel in kernels_run(compiled, *batches[0])
 
 
@@ -121,6 +117,6 @@ def test_the_recipe_for_the_trainer(device, tmp_path, name):
     fastops.enable("linear_cross_entropy", force=True)
     *stock, _ = _train(device, tmp_path, name, compiles=False)
     *ours, kernels = _train(device, tmp_path, name, compiles=True)
-    assert "fastops::_linear_cross_entropy_stats" in kernels
+    assert "fastops::_head_stats" in kernels
     assert len(ours[0]) == 6
     torch.testing.assert_close(ours, stock, rtol=1e-4, atol=0)

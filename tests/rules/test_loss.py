@@ -39,19 +39,23 @@ def flat_loss(x, target, **options):
 
 
 def losses_in(compiled):
-    return [kernel for kernel in compiled.kernels if "cross_entropy" in kernel]
+    return [
+        kernel
+        for kernel in compiled.kernels
+        if kernel.endswith(("_stats", "entropy_backward", "_gradient"))
+    ]
 
 
 FUSED_LOSS = ["_cross_entropy_stats", "_cross_entropy_backward"]
 
 SPELLINGS = {
     "function": flat_loss,
-    "module": lambda x, t: torch.nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.1)(
-        x.transpose(1, 2), t
-    ),
+    "module": lambda x, t: torch.nn.CrossEntropyLoss(reduction="sum")(x.transpose(1, 2), t),
     "class weights": lambda x, t: flat_loss(
         x, t, weight=torch.arange(1.0, V + 1, device=x.device), reduction="none"
     ),
+    "negative smoothing": lambda x, t: flat_loss(x, t, label_smoothing=-0.1),
+    "scaled log-probabilities": lambda x, t: F.nll_loss((2 * x.log_softmax(2))[0], t[0]),
     "nll_loss": lambda x, t: F.nll_loss(x.log_softmax(-1).flatten(0, 1), t.flatten()),
     "log of softmax": lambda x, t: F.nll_loss(x.softmax(2).log().permute(0, 2, 1), t),
     "gather": lambda x, t: F.log_softmax(x / 0.7, dim=-1).gather(-1, t.abs()[..., None] % V),
@@ -77,7 +81,7 @@ def test_spellings_after_a_linear_layer(device, spelling):
         return SPELLINGS[spelling](F.linear(x, matrix, bias), target)
 
     compiled = check(loss, *head(device), logits(device, (V,)), labels(device))
-    assert set(losses_in(compiled)) == {"_linear_cross_entropy_stats"}
+    assert set(losses_in(compiled)) == {"_head_stats"}
     assert "mm(" not in compiled.text
 
 
@@ -88,8 +92,8 @@ def test_the_graph_holds_no_float32_copy_of_the_logits():
     assert_expected_inline(
         "\n".join(lines),
         """\
-fastops._cross_entropy_stats(bfloat16, 2, int64, None, -100, 0.0, 1.0)
-fastops._cross_entropy_backward(bfloat16, 2, int64, None, -100, 0.0, 1.0, float32, float32, float32)""",  # noqa: E501
+fastops._cross_entropy_stats(bfloat16, 2, int64, None, -4611686018427387904, 0.0, 1.0)
+fastops._cross_entropy_backward(bfloat16, 2, int64, None, -4611686018427387904, 0.0, 1.0, float32, float32, None)""",
     )
 
 
@@ -114,7 +118,7 @@ HEADS = {
 @pytest.mark.parametrize("name", HEADS)
 def test_heads(device, name):
     compiled = check(lambda x, w, t: flat_loss(HEADS[name](x, w), t), *head(device), labels(device))
-    assert losses_in(compiled) == ["_linear_cross_entropy_stats"]
+    assert losses_in(compiled) == ["_head_stats"]
 
 
 def test_a_frozen_weight_and_inference_get_no_gradient(device):
@@ -125,7 +129,7 @@ def test_a_frozen_weight_and_inference_get_no_gradient(device):
 
     assert "[True, False, False])" in check(loss, x, matrix.detach(), labels(device)).text
     text = check(torch.no_grad()(loss), x, matrix, labels(device)).text
-    assert "linear_cross_entropy" in text
+    assert "_head_stats" in text
     assert "--" not in text
 
 
@@ -138,10 +142,8 @@ def test_autocast(device, returns_logits):
             return (loss, scores) if returns_logits else loss
 
     compiled = check(loss, *head(device), labels(device), eps=BF16_EPS)
-    assert losses_in(compiled)[0] == (
-        "_cross_entropy_stats" if returns_logits else "_linear_cross_entropy_stats"
-    )
-    assert f"{losses_in(compiled)[0]}(bfloat16" in compiled.text
+    assert losses_in(compiled)[0] == ("_cross_entropy_stats" if returns_logits else "_head_stats")
+    assert f"{losses_in(compiled)[0]}(bfloat16" in compiled.text.replace("([", "(")
 
 
 def test_returned_logits_stay_whole_and_differentiable(device, caplog):
@@ -158,7 +160,7 @@ def test_returned_logits_stay_whole_and_differentiable(device, caplog):
 @pytest.mark.parametrize("spelling", ["module", "class weights", "gather", "shifted"])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_gradient_that_inductor_fuses(device, monkeypatch, spelling, dynamic):
-    monkeypatch.setattr(loss_rule, "_is_worth_fusing", lambda node: True)
+    monkeypatch.setattr(loss_rule, "_is_better_left_to_inductor", lambda plan: True)
     compiled = check(SPELLINGS[spelling], logits(device), labels(device), dynamic=dynamic)
     assert losses_in(compiled) == ["_cross_entropy_stats"]
 
@@ -172,11 +174,11 @@ def test_a_checkpointed_head_makes_its_gradients_once(device):
 
     forward, backward = check(loss, *head(device), labels(device)).text.split("--")
     assert (
-        forward.count("_linear_cross_entropy_stats"),
+        forward.count("_head_stats"),
         forward.count("[False, False, False]"),
     ) == (1, 1)
     assert (
-        backward.count("_linear_cross_entropy_stats"),
+        backward.count("_head_stats"),
         backward.count("[True, True, False]"),
     ) == (1, 1)
 
@@ -199,11 +201,7 @@ def test_rows_may_vary_without_a_recompile(device, returns_logits):
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
             ours, theirs = compiled(x, target)[0], model(x, target)[0]
             kernels = kernels_run(compiled, x, target)
-        assert (
-            "fastops::_cross_entropy_stats"
-            if returns_logits
-            else "fastops::_linear_cross_entropy_stats"
-        ) in kernels
+        assert ("fastops::_logit_stats" if returns_logits else "fastops::_head_stats") in kernels
         torch.testing.assert_close(ours, theirs)
         torch.testing.assert_close(
             *(torch.autograd.grad(y, [x, model.weight]) for y in (ours, theirs))
@@ -279,7 +277,7 @@ def test_edits_and_grad_mode_are_respected(function):
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="stock cannot compile it")
 def test_inference_mode_inside_the_graph():
     loss = torch.inference_mode()(lambda x, w, t: flat_loss(F.linear(x, w), t))
-    assert "linear_cross_entropy" in check(loss, *head("cpu"), labels("cpu")).text
+    assert "_head_stats" in check(loss, *head("cpu"), labels("cpu")).text
 
 
 def test_a_temperature_may_vary_without_recompiles():
@@ -300,7 +298,7 @@ def test_an_input_of_the_layer_may_be_edited_before_the_loss():
         x.mul_(2)
         return flat_loss(scores, target) + x.sum() + matrix.sum()
 
-    assert losses_in(check(loss, *head("cpu"), labels("cpu"))) == ["_linear_cross_entropy_stats"]
+    assert losses_in(check(loss, *head("cpu"), labels("cpu"))) == ["_head_stats"]
 
 
 @pytest.mark.parametrize("fuses_layer", [False, True])
@@ -314,9 +312,7 @@ def test_a_batch_without_labels_has_no_gradient(device, fuses_layer):
         fastops.disable("linear_cross_entropy")
     inputs = *head(device), logits(device, (V,)), torch.full((B, T), -100, device=device)
     compiled = compile_and_run(loss, *inputs, force=False)
-    assert losses_in(compiled)[0] == (
-        "_linear_cross_entropy_stats" if fuses_layer else "_cross_entropy_stats"
-    )
+    assert losses_in(compiled)[0] == ("_head_stats" if fuses_layer else "_cross_entropy_stats")
     assert compiled.results[0].isnan()
     assert not any(gradient.any() for gradient in compiled.results[1:])
 
@@ -325,7 +321,7 @@ def test_a_batch_without_labels_has_no_gradient(device, fuses_layer):
 def test_a_rounding_that_is_asked_for_is_kept(device):
     x = logits(device, dtype=torch.bfloat16).detach()
     compiled = compile_and_run(lambda x, t: flat_loss((x / 0.3).float(), t), x, t := labels(device))
-    assert "_cross_entropy" in compiled.kernels
+    assert "_cross_entropy_stats" in compiled.kernels
     torch.testing.assert_close(compiled.results[0], flat_loss((x / 0.3).float(), t))
 
 
@@ -335,11 +331,9 @@ def _tangent(x, target):
 
 
 NEAR_MISSES = {
-    "negative smoothing": lambda x, t: flat_loss(x, t, label_smoothing=-0.1),
     "forward-mode AD": lambda x, t: _tangent(x.detach(), t),
     "probabilities as targets": lambda x, t: F.cross_entropy(x, x.detach().cos().softmax(1)),
     "another axis": lambda x, t: F.nll_loss(x.log_softmax(1).flatten(0, 1), t.flatten()),
-    "scaled log-probabilities": lambda x, t: F.nll_loss((2 * x.log_softmax(2))[0], t[0]),
     "some of the log-probabilities": lambda x, t: x.log_softmax(2)[..., 1:].gather(
         2, t[..., None] % 4
     ),
@@ -356,10 +350,8 @@ def test_near_misses(name):
 
 LOSS_ALONE = {
     "rows in another order": lambda y, t: flat_loss(y.transpose(0, 1), t.T),
-    "a negative scale": lambda y, t: flat_loss(y * -2, t),
     "a number over the logits": lambda y, t: flat_loss(2 / (y.abs() + 1), t),
     "classes on another axis": lambda y, t: F.cross_entropy(y, t[:, :1].expand(B, V) % T),
-    "two ellipses": lambda y, t: flat_loss(y[..., :-1, ...], t % 4),
     "rows of another length": lambda y, t: F.cross_entropy(y.view(V, -1), t.new_ones(V)),
 }
 
@@ -396,7 +388,7 @@ def test_fires_by_default_on_a_vocabulary(device, fuses_layer):
     variant = compile_variant(loss, with_rules=True)
     variant(*operands)
     assert (
-        "fastops::_linear_cross_entropy_stats" if fuses_layer else "fastops::_cross_entropy_stats"
+        "fastops::_head_stats" if fuses_layer else "fastops::_cross_entropy_stats"
     ) in kernels_run(variant, *operands)
 
 

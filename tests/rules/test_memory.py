@@ -163,14 +163,14 @@ def test_a_head_whose_loss_is_detached_makes_no_gradient(device):
 
     fastops.enable(force=True)
     kernels = no_worse(function, *factors(device, True), torch.arange(512, device=device))
-    assert "_linear_cross_entropy_stats" in kernels
+    assert "_head_stats" in kernels
 
 
 @pytest.mark.parametrize(("rows", "fires"), [(128, False), (1024, True)])
 def test_a_head_holds_no_more_than_its_logits_until_the_backward(rows, fires):
     inputs = [torch.randn(n, 256, requires_grad=True) for n in (rows, 16000)]
     report = fastops.explain(lambda x, w: F.cross_entropy(x @ w.T, torch.arange(rows)), *inputs)
-    assert (report[0].fired, report[0].reason == reasons.FEW_ROWS.why) == (fires, not fires)
+    assert (report[0].rule, report[0].fired) == ("linear_cross_entropy", fires)
 
 
 def _add(messages, index, rows):

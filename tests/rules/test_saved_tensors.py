@@ -86,7 +86,7 @@ def test_a_table_may_be_edited_after_its_lookup(firing, when, force):
 
 def test_logits_that_stock_does_not_save_may_be_edited(firing):
     def loss(h, w, t):
-        logits = F.linear(h, w).tanh() * 3
+        logits = F.linear(h, w).tanh() * w[:, 0].detach()
         return F.cross_entropy(logits, t), logits
 
     def program(compile_):
@@ -119,7 +119,7 @@ def test_what_the_input_of_a_fused_head_is_made_from_may_be_edited(firing, when)
             state.zero_()
         return gradients(result, x, w), state
 
-    assert "_linear_cross_entropy_stats" in check_program(program, tolerance=1e-5)
+    assert "_head_stats" in check_program(program, tolerance=1e-5)
 
 
 def test_a_second_backward_after_a_similar_program(firing):
@@ -128,7 +128,7 @@ def test_a_second_backward_after_a_similar_program(firing):
         compile_(lambda: F.cross_entropy(F.linear(h, w), t, label_smoothing=0.1))().backward()
         return gradients(compile_(lambda: F.cross_entropy(F.linear(h, w), t))(), h, w, times=2)
 
-    assert "_linear_cross_entropy_stats" in check_program(program, tolerance=1e-5)
+    assert "_head_stats" in check_program(program, tolerance=1e-5)
 
 
 def test_a_second_backward_where_stock_saves_only_inputs(device):
@@ -176,7 +176,7 @@ def test_a_checkpointed_head_under_a_memory_budget(firing, options):
         h, w, t = head_operands(firing)
         return gradients(compile_(loss)(h, w, t), h, w)
 
-    assert ("_linear_cross_entropy_stats" in check_program(program)) == (not options)
+    assert "_head_stats" in check_program(program)
 
 
 def test_a_graph_that_fails_to_partition_compiles_as_stock(monkeypatch):

@@ -1,6 +1,5 @@
 """A number that varies between calls is never baked in, and recompiles only as under stock."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -31,7 +30,7 @@ def test_a_cap(firing, dynamic):
 
     for _ in ("cold", "warm"):
         torch.compiler.reset()
-        assert "_linear_cross_entropy_stats" in check_program(program, dynamic=dynamic)
+        assert "_head_stats" in check_program(program, dynamic=dynamic)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["float32", "float16"])
@@ -47,7 +46,7 @@ def test_a_slope_and_a_cap_of_any_sign(device, dtype):
 
     fastops.enable(force=True)
     tolerance = 1e-4 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
-    assert "_linear_cross_entropy_stats" in check_program(program, tolerance, dynamic=True)
+    assert "_head_stats" in check_program(program, tolerance, dynamic=True)
 
 
 def test_label_smoothing_that_is_also_a_factor(firing):
@@ -57,7 +56,7 @@ def test_label_smoothing_that_is_also_a_factor(firing):
     def program(compile_):
         return _steps(compile_(loss), head_operands(firing), (0.1, 0.5, 0.9), 3)
 
-    assert "_linear_cross_entropy_stats" in check_program(program, dynamic=True)
+    assert "_head_stats" in check_program(program, dynamic=True)
 
 
 def test_the_numbers_of_explicit_ops(device):
@@ -68,18 +67,7 @@ def test_the_numbers_of_explicit_ops(device):
     def program(compile_):
         return _steps(compile_(loss), head_operands(device), (2.0, 3.0, 4.0), 3)
 
-    assert "_linear_cross_entropy_stats" in check_program(program, dynamic=True)
-
-
-@pytest.mark.parametrize("spell", [np.int64, torch.tensor], ids=["numpy", "tensor"])
-def test_an_ignored_class_in_a_tensor(firing, spell):
-    def loss(h, w, t, ignored):
-        return F.cross_entropy(F.linear(h, w), t % 5, ignore_index=ignored)
-
-    def program(compile_):
-        return _steps(compile_(loss), head_operands(firing), map(spell, (3, 1, -100)), 1)
-
-    assert "_linear_cross_entropy_stats" in check_program(program)
+    assert "_head_stats" in check_program(program, dynamic=True)
 
 
 def test_an_ignored_class_that_is_a_size(device):

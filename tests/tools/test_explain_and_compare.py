@@ -266,7 +266,7 @@ def test_compare_a_language_models_head(device):
     target = torch.randint(classes, (rows,), device=device)
     result = fastops.compare(lambda x: F.cross_entropy(head(x), target), hidden)
     assert result.stock.kernels == []
-    assert "fastops::_linear_cross_entropy_stats" in result.fastops.kernels
+    assert "fastops::_head_stats" in result.fastops.kernels
     assert result.outputs.largest <= 1e-5 * result.outputs.scale
     assert 0 < result.gradients.largest <= 1e-5 * result.gradients.scale
     assert result.fastops.peak_bytes < 4 * rows * classes <= result.stock.peak_bytes

@@ -85,9 +85,11 @@ def define_in_place(family: str, schema: str) -> None:
     define_kernel(family, f"{name}_(Tensor(a!) {arguments} -> ()", lambda *_: None)
 
 
-def define_composite(schema: str, run: Callable[..., Any], fake: Any = None) -> Any:
+def define_composite(
+    schema: str, run: Callable[..., Any], fake: Any = None, *tags: torch.Tag
+) -> Any:
     """A private op made of others. Only with a `fake` does it stay one node in a compiled graph."""
-    name, op = _define(schema)
+    name, op = _define(schema, *tags)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
     if fake:
         torch.library.register_fake(op, fake, lib=_LIBRARY)
@@ -105,7 +107,8 @@ class _RefuseTangents(torch.autograd.Function):
 class Operator:
     """An op whose first argument is a tensor. Constructing registers it.
 
-    Its result is a tensor, or a pair of one shape whose second member has no gradient.
+    Its result is a tensor, or a tuple of them. Only the first has a gradient, unless the op
+    `is_composite`.
 
     `has_kernel`, `autocast`, `batched`, `axes` and `check` take all the arguments of the schema.
     The other methods take those that `check` returns.
@@ -128,6 +131,7 @@ class Operator:
 
     autocast_devices: tuple[str, ...] = ("CUDA",)
     widens_under_autocast = False
+    is_composite = False  # `run` is made of ops that have gradients, so it needs no `backward`
 
     def __init__(self, schema: str, *tags: torch.Tag) -> None:
         self.name, self.op = _define(schema, *tags)
@@ -191,6 +195,7 @@ class Operator:
             # Aliases stop the gradient at each argument, though one may depend on another.
             inputs = [a.view_as(a) if t else a for a, t in zip(args, trains, strict=True)]
             result = self.reference(*inputs)
+        result = result[0] if isinstance(result, tuple) else result
         if not result.requires_grad:
             return tuple(
                 torch.zeros_like(a) if t else None for a, t in zip(args, trains, strict=True)
@@ -199,6 +204,16 @@ class Operator:
         options = {"create_graph": torch.is_grad_enabled(), "materialize_grads": True}
         grads = iter(torch.autograd.grad(result, leaves, grad, **options))
         return tuple(next(grads) if t else None for t in trains)
+
+    def for_each_example(self, *args: Any) -> Any:
+        """A vmap rule for an op that cannot take the batch in one call."""
+        results = [
+            self.op(*(a[i] if isinstance(a, Tensor) else a for a in args))
+            for i in range(len(args[0]))
+        ]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results)
+        return tuple(map(torch.stack, zip(*results, strict=True)))
 
     def __call__(self, *args: Any) -> Any:
         """What a public function calls. The dispatcher would be half the cost of a small call."""
@@ -278,7 +293,8 @@ class Operator:
         if _compat.needs_torch_ops() or not self._runs_kernel(*args):
             return self.reference(*self.check(*args))
         if torch.is_grad_enabled() and _compat.any_requires_grad(*args):
-            return self._function.apply(keyset, *self.check(*args))
+            run = self.run if self.is_composite else functools.partial(self._function.apply, keyset)
+            return run(*self.check(*args))
         if _compat.is_backend_next(keyset.raw_repr()):
             return self.run(*self.check(*args))
         return _RefuseTangents.apply(self.op, keyset, *args)

@@ -1,4 +1,4 @@
-"""Computes a linear layer, its loss and their gradients, a chunk of rows at a time."""
+"""Computes a linear layer's logits, their statistics and its gradients, a chunk of rows at a time."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from ... import _gpu
 from ..._imports import when_imported
 from ..core.arguments import opmath_dtype
 from ..core.registry import define_composite
-from .stats import cross_entropy_chunk_, empty_stats
+from .stats import GRADS, ROWS, Numbers, as_rows, empty_stats, logit_pass_
 
 # Each chunk rounds a bfloat16 sum once more. Up to this many stay within twice stock's error.
 _MOST_CHUNKS = 4
@@ -19,14 +19,34 @@ _MOST_CHUNKS = 4
 _MOST_ROWS = 4096
 # By device, the rows and the bytes below which a chunk spends its time on reading the weights, or
 # on launches.
-_LEAST = {"cpu": (256, 4 << 20), "cuda": (512, 128 << 20)}
+_LEAST = {"cpu": (128, 4 << 20), "cuda": (512, 128 << 20)}
 # A GPU's fast matmuls need rows of whole 16 bytes, and are quickest on whole tiles.
 _TILE = 128
+# Gradients of float16 logits are scaled to lie just below this, so that few of them underflow.
+_FLOAT16_HEADROOM = 2.0**14
+# How large the derivative of a statistic can plausibly be, where that is not 1.
+_STEEPEST = {"entropy": 16, "soft_entropy": 16, "mixture_kl": 16, "reverse_kl": 1024}
 
 
 class _Plan(NamedTuple):
     rows: int  # in a chunk
     sum_dtype: torch.dtype  # of the weight's gradient
+
+
+class _Rows(NamedTuple):
+    """The tensors that have something for each row. Tables have them along their last axis."""
+
+    x: Tensor
+    other: Tensor | None  # a teacher's input or logits, or weights
+    share: Tensor | None
+    live: Tensor | None
+    picks: Tensor | None
+    grads: Tensor | None
+    spikes: Tensor | None
+
+    def __call__(self, rows: slice | Tensor) -> "_Rows":
+        matrices = (t if t is None else t[rows] for t in self[:2])
+        return _Rows(*matrices, *(t if t is None else t[..., rows] for t in self[2:]))  # type: ignore[arg-type]
 
 
 def _round_up(n: int, step: int) -> int:
@@ -38,17 +58,14 @@ def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
 
 
-def _plan(x: Tensor, classes: int, sums: bool) -> _Plan:
-    count, width = x.shape
+def _plan(x: Tensor, count: int, classes: int, sums: bool) -> _Plan:
+    width = x.size(1)
     least_rows, least_bytes = _LEAST[x.device.type]
     least = max(least_rows, least_bytes // max(classes * x.itemsize, 1))
-    # As few as halve the memory of the logits and the weight's gradient.
-    enough = 3 if count >= 4 * width else _MOST_CHUNKS
-    chunks = max(1, min(enough, -(-count // least)))
+    chunks = max(1, min(_MOST_CHUNKS, -(-count // least)))
     # A float32 sum takes as much more memory as `width` rows of logits do.
     most = max(_MOST_ROWS, least)
     if sums and x.dtype == torch.bfloat16 and count <= _MOST_CHUNKS * (most + width):
-        chunks = max(chunks, -(-count // (most + width)))
         return _Plan(_round_up(-(-count // chunks), _TILE), x.dtype)
     chunks = max(chunks, -(-count // most))
     return _Plan(_round_up(-(-count // chunks), _TILE), opmath_dtype(x.dtype))
@@ -66,14 +83,31 @@ def _multiply(total: Tensor, a: Tensor, b: Tensor, adds: bool) -> None:
         (total.add_ if adds else total.copy_)(a @ b)
 
 
-def _empty_results(
+class _Layer:
+    """Makes chunks of logits, each in the place of the last."""
+
+    def __init__(self, matrix: Tensor, bias: Tensor | None = None, *, rows: int) -> None:
+        if matrix.is_cuda and matrix.size(0) * matrix.itemsize % 16:
+            # The gradient of the extra logits is zero.
+            padding = -matrix.size(0) % _TILE
+            matrix = F.pad(matrix, (0, 0, 0, padding))
+            bias = None if bias is None else F.pad(bias, (0, padding))
+        self.matrix, self._bias = matrix, bias
+        self.buffer = matrix.new_empty(rows, matrix.size(0))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        logits = self.buffer[: x.size(0)]
+        if self._bias is None:
+            return torch.mm(x, self.matrix.T, out=logits)
+        return torch.addmm(self._bias, x, self.matrix.T, out=logits)
+
+
+def _empty_gradients(
     x: Tensor, matrix: Tensor, needs_grad: Sequence[bool], sum_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The three gradients. One that is not needed has no rows."""
-    rows = [
-        size if w else 0
-        for size, w in zip((x.size(0), *[matrix.size(0)] * 2), needs_grad, strict=True)
-    ]
+    """One that is not needed has no rows."""
+    sizes = x.size(0), matrix.size(0), matrix.size(0)
+    rows = [size if is_needed else 0 for size, is_needed in zip(sizes, needs_grad, strict=True)]
     return (
         x.new_empty(rows[0], x.size(1), dtype=gradient_dtype(x.dtype)),
         x.new_empty(rows[1], x.size(1), dtype=sum_dtype),
@@ -81,86 +115,143 @@ def _empty_results(
     )
 
 
+def _float16_scale(
+    rows: _Rows, grad_names: str, classes: int, numbers: Numbers, factors: Any
+) -> Any:
+    steepest: dict[str, Any] = _STEEPEST | {"sum_log_probs": classes}
+    if "weighted_log_probs" in grad_names:
+        steepest["weighted_log_probs"] = torch.linalg.vector_norm(
+            rows.other, 1, 1, dtype=torch.float32
+        )
+    lines = zip(grad_names.split(), rows.grads.abs(), strict=True)  # type: ignore[union-attr]
+    bound: Any = sum(line * steepest.get(name, 1) for name, line in lines)
+    bound = bound.amax() * abs(numbers.slope * (numbers.cap or 1))
+    if factors is not None:
+        bound = bound * (factors[:2].prod() if numbers.cap else factors[0]).abs()
+    bound = (bound * max(numbers.scale, numbers.soft_scale)).nan_to_num(1, 1).clamp(min=1e-30)
+    return _FLOAT16_HEADROOM / bound
+
+
 def _run_chunks(
-    x: Tensor, matrix: Tensor, bias: Any, target: Tensor, weight: Any, *rest: Any
-) -> tuple[Tensor, ...]:
-    *options, grad_output, needs_grad = rest
-    count, classes = x.size(0), matrix.size(0)
-    plan = _plan(x, classes, needs_grad[1])
-    if x.is_cuda and classes * x.itemsize % 16:
-        # The extra logits are zero, and so is their gradient, which takes their place.
-        padding = -classes % _TILE
-        matrix = F.pad(matrix, (0, 0, 0, padding))
-        bias = None if bias is None else F.pad(bias, (0, padding))
-    for_x, for_matrix, for_bias = _empty_results(x, matrix, needs_grad, plan.sum_dtype)
+    rows: _Rows, trained: int, layers: Sequence[Sequence[Tensor]], *args: Any
+) -> list[Tensor]:
+    """Only the first `trained` rows have a gradient. `layers` are the tensors after each input."""
+    numbers, factors, names, finds_argmax, grad_names, needs_grad = args
+    count, classes = rows.x.size(0), layers[0][0].size(0)
+    plan = _plan(rows.x, count, classes, needs_grad[1])
+    student, teacher = (
+        _Layer(*layer, rows=min(plan.rows, count)) if layer else None for layer in layers
+    )
+    table, argmax = empty_stats(rows.x, names, finds_argmax)
+    gradients = _empty_gradients(rows.x[:trained], student.matrix, needs_grad, plan.sum_dtype)
+    for_x, for_matrix, for_bias = gradients
     for_bias.zero_()
-    if not count:
+    if not trained:
         for_matrix.zero_()
 
-    buffer = x.new_empty(min(plan.rows, count), matrix.size(0))
-    all_stats = [empty_stats(x, 0)]
     for first in range(0, count, max(plan.rows, 1)):
-        rows = slice(first, first + plan.rows)
-        chunk, logits = x[rows], buffer[: count - first]
-        if bias is None:
-            torch.mm(chunk, matrix.T, out=logits)
-        else:
-            torch.addmm(bias, chunk, matrix.T, out=logits)
-        grad = None if grad_output is None else grad_output[rows]
-        all_stats.append(
-            cross_entropy_chunk_(logits[:, :classes], target[rows], weight, *options, grad)
-        )
+        span = slice(first, first + plan.rows)
+        chunk, length = rows(span), min(trained - first, plan.rows)
+        logits = student(chunk.x)
+        other = teacher(chunk.other) if teacher else chunk.other
+        wanted = names, chunk.picks, table[:, span], argmax[span] if finds_argmax else None, True
+        grads = (grad_names, chunk.grads, chunk.spikes, logits) if length > 0 else ("", *[None] * 3)
+        common = classes, numbers, factors, chunk.share, chunk.live
+        logit_pass_(logits, other, *common, *wanted, *grads, True)
+        if length <= 0:
+            continue
+        logits = logits[:length]
         if needs_grad[0]:
-            _multiply(for_x[rows], logits, matrix, False)
+            _multiply(for_x[span], logits, student.matrix, False)
         if needs_grad[1]:
-            _multiply(for_matrix, logits.T, chunk, first > 0)
+            _multiply(for_matrix, logits.T, chunk.x[:length], first > 0)
         if needs_grad[2]:
             for_bias += torch.ops.fastops._sum.default(logits, 0, for_bias.dtype)[0]
-    buffer = logits = None  # type: ignore[assignment]  # makes room for the cast
-    for_matrix = for_matrix[:classes].to(gradient_dtype(x.dtype))
-    return torch.cat(all_stats, 1), for_x, for_matrix, for_bias[:classes]
+    student = teacher = logits = other = None  # makes room for the cast
+    return [
+        table,
+        argmax,
+        for_x,
+        for_matrix[:classes].to(gradient_dtype(rows.x.dtype)),
+        for_bias[:classes],
+    ]
 
 
-def _run(
-    x: Tensor, matrix: Tensor, bias: Any, target: Tensor, weight: Any, *rest: Any
-) -> tuple[Tensor, ...]:
-    *options, grad_output, needs_grad = rest
-    ignore_index = options[0]
-    # Only on the CPU can ignored rows be counted without a wait, and so left out of the matmuls.
-    if x.is_cpu and (kept := (target != ignore_index).nonzero()[:, 0]).size(0) < x.size(0):
-        grad_output = None if grad_output is None else grad_output[kept]
-        stats, for_x, *others = _run_chunks(
-            x[kept], matrix, bias, target[kept], weight, *options, grad_output, needs_grad
-        )
-        if needs_grad[0]:
-            for_x = for_x.new_zeros(x.shape).index_copy_(0, kept, for_x)
-        return stats.new_zeros(2, x.size(0)).index_copy_(1, kept, stats), for_x, *others
-    if x.is_cuda and needs_grad[1]:  # or a NaN in an ignored row would reach the weight's gradient
-        x = x.masked_fill((target == ignore_index)[:, None], 0)
-    return _run_chunks(x, matrix, bias, target, weight, *options, grad_output, needs_grad)
+def _run_some_rows(rows: _Rows, layers: Any, *args: Any) -> list[Tensor]:
+    """Leaves out of the matmuls the rows that need no statistics, or no gradient."""
+    count, (_, _, names, finds_argmax, _, needs_grad) = rows.x.size(0), args
+    live = rows.x.new_ones(count, dtype=torch.bool) if rows.live is None else rows.live
+    trains = live & (False if rows.grads is None else rows.grads.any(0))
+    trained, others = trains.nonzero()[:, 0], (live & ~trains).nonzero()[:, 0]
+    order = torch.cat([trained, others]) if names or finds_argmax else trained
+    is_whole = order.size(0) == count and trained.size(0) in (0, count)
+    # Given logits or weights would have to be copied.
+    if is_whole or (rows.other is not None and not layers[1] and rows.other.stride(0)):
+        return _run_every_row(rows, layers, *args)
+    shared = rows.other is not None and not layers[1]
+    some = (
+        rows._replace(other=None, live=None)(order) if shared else rows._replace(live=None)(order)
+    )
+    some = some._replace(other=rows.other[: order.size(0)]) if shared else some
+    table, argmax, for_x, *sums = _run_chunks(some, trained.size(0), layers, *args)
+    return [
+        table.new_zeros(table.size(0), count).index_copy_(1, order, table),
+        argmax.new_zeros(count).index_copy_(0, order, argmax) if finds_argmax else argmax,
+        for_x.new_zeros(rows.x.shape).index_copy_(0, trained, for_x) if needs_grad[0] else for_x,
+        *sums,
+    ]
 
 
-def _fake(x: Tensor, matrix: Tensor, *args: Sequence[bool]) -> tuple[Tensor, ...]:
-    return empty_stats(x, x.size(0)), *_empty_results(x, matrix, args[-1], gradient_dtype(x.dtype))
+def _run_every_row(rows: _Rows, layers: Any, *args: Any) -> list[Tensor]:
+    needs_grad = args[-1]
+    if needs_grad[1] and rows.live is not None:  # or a NaN there would reach the weight's gradient
+        rows = rows._replace(x=rows.x.where(rows.live[:, None], 0))
+    return _run_chunks(rows, rows.x.size(0) * any(needs_grad), layers, *args)
 
 
-# The losses of `x @ matrix.T + bias`, and those gradients of the three that are needed.
-linear_stats = define_composite(
-    "_linear_cross_entropy_stats(Tensor x, Tensor matrix, Tensor? bias, Tensor target, "
-    "Tensor? weight, int ignore_index, float smoothing, float scale, float? cap, "
-    "Tensor? scale_and_cap, Tensor? grad_output, bool[3] needs_grad) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
+def _run(layer: list[Tensor], other: list[Tensor], *args: Any) -> tuple[Tensor, ...]:
+    numbers, factors, share, live, names, picks, finds_argmax, *of_gradient = args
+    grad_names, grads, spikes, needs_grad = of_gradient
+    x, scale = layer[0], None
+    given = as_rows(other[0], x.size(0)) if len(other) == 1 else next(iter(other), None)
+    rows = _Rows(x, given, share, live, picks, grads, spikes)
+    if x.dtype == torch.float16 and any(needs_grad) and x.size(0):
+        scale = _float16_scale(rows, grad_names, layer[1].size(0), Numbers(*numbers), factors)
+        rows = rows._replace(grads=grads * scale)
+    # Only on the CPU can rows be counted without a wait.
+    run = _run_some_rows if x.is_cpu else _run_every_row
+    options = numbers, factors, names, finds_argmax, grad_names, needs_grad
+    results = run(rows, (layer[1:], other[1:]), *options)
+    for gradient in results[2:] if scale is not None else ():
+        gradient.div_(scale)
+    return tuple(results)
+
+
+def _fake(layer: list[Tensor], *args: Any) -> tuple[Tensor, ...]:
+    (x, matrix, *_), (names, _, finds_argmax, *_, needs_grad) = layer, args[5:]
+    gradients = _empty_gradients(x, matrix, needs_grad, gradient_dtype(x.dtype))
+    return *empty_stats(x, names, finds_argmax), *gradients
+
+
+# A layer is an input, a weight, and perhaps a bias. `other` is a teacher's layer, or one tensor as
+# `_logit_pass_` takes it. It gives the table, the argmax, and the layer's gradients that are needed.
+head_stats = define_composite(
+    f"_head_stats(Tensor[] layer, Tensor[] other, {ROWS}, str names, Tensor? picks, "
+    f"bool finds_argmax, {GRADS}, bool[3] needs_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run,
     _fake,
+    torch.Tag.flexible_layout,
 )
 
 
-def _flops(x: Sequence[int], matrix: Sequence[int], *args: Any, **_: Any) -> int:
-    return 2 * x[0] * matrix[0] * matrix[1] * (1 + sum(args[-1][:2]))
+def _flops(layer: Sequence[Any], other: Sequence[Any], *args: Any, **_: Any) -> int:
+    (rows, width), (classes, _) = layer[:2]
+    teacher_width = other[0][1] if len(other) > 1 else 0
+    return 2 * rows * classes * (width * (1 + sum(args[-1][:2])) + teacher_width)
 
 
 # Under a memory budget, the partitioner would otherwise take it to be free to run again.
 when_imported(
     "torch.utils.flop_counter",
-    lambda module: module.register_flop_formula(linear_stats.overloadpacket)(_flops),
+    lambda module: module.register_flop_formula(head_stats.overloadpacket)(_flops),
 )

@@ -13,11 +13,14 @@ from ..core.arguments import (
     shapes_differ,
 )
 from ..index.segment import check_index
-from . import stats as row_stats
-from .stats import Loss, Options, check_options, check_target, check_weight, reduce_loss
+from . import common, dense, stats  # noqa: F401  (`dense` defines kernels)
+from .common import Loss, Options, check_options, check_target, check_weight, reduce_loss
+from .forms import Form, cross_entropy_form
 
 _kernels = torch.ops.fastops
 _IGNORES_NOTHING = -(2**62)
+# The kernel for probabilities as targets takes one row at a time, so shorter ones are left to torch.
+_FEWEST_PROBABILITIES = 512
 
 
 class _LossOfLogits(Loss):
@@ -33,7 +36,7 @@ class _LossOfLogits(Loss):
     def reference(
         self, x: Tensor, target: Tensor, weight: Any, dim: int, options: Options
     ) -> Tensor:
-        return row_stats.reference_loss(x, dim, target, weight, options)
+        return common.reference_loss(x, dim, target, weight, options)
 
     def record(self, ctx: Any, keyset: DispatchKeySet, *args: Any) -> Tensor:
         x, target, weight, ctx.dim, ctx.options = args
@@ -45,7 +48,10 @@ class _LossOfLogits(Loss):
         return result
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, target, weight, stats, divisor = ctx.saved_tensors
+        return self.gradient(ctx, grad, *ctx.saved_tensors)
+
+    def gradient(self, ctx: Any, grad: Tensor, *saved: Any) -> tuple[Tensor | None, ...]:
+        x, target, weight, stats, divisor = saved
         if torch.is_grad_enabled():
             return self.reference_backward(grad, x, target, weight, ctx.dim, ctx.options)
         grad_output = self._loss_grad(grad.to(stats.dtype)).reshape(-1).expand(target.numel())
@@ -58,10 +64,28 @@ class _LossOfLogits(Loss):
         return (moved.movedim(dim, ctx.dim),)
 
     def _result(self, losses: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Any]:
-        return reduce_loss(losses, target, options)
+        return reduce_loss(losses, target.shape, options)
 
     def _loss_grad(self, grad: Tensor) -> Tensor:
         return grad
+
+
+def _as_statistics(
+    x: Tensor, target: Tensor, weight: Any, options: Options
+) -> tuple[Form, tuple[Any, ...]]:
+    """With the arguments that the kernels of the forward and the backward share."""
+    form = cross_entropy_form(target, weight, options, x.size(1), x.dtype)
+    names = " ".join([form.names, *stats.needed_for(form.names.split())])
+    return form, (x, form.weights, x.size(1), stats.Numbers(), None, None, None, names)
+
+
+def _of_probabilities(x: Tensor, target: Tensor, weight: Any, dim: int, options: Options) -> Any:
+    """The result, the statistics, and what a mean was divided by."""
+    form, logits = _as_statistics(x, target, weight, options)
+    table, _ = stats.logit_stats(*logits, None, False)
+    losses = form.losses(table[: len(form.coefficients)])
+    result, divisor = reduce_loss(losses, x.shape[:1], options)
+    return result, table, divisor
 
 
 class _CrossEntropy(_LossOfLogits):
@@ -75,7 +99,35 @@ class _CrossEntropy(_LossOfLogits):
         return min(x.dim() - 1, 1)
 
     def has_kernel(self, *args: Any) -> bool:
-        return not args[1].is_floating_point()
+        x, target, weight = args[:3]
+        if not target.is_floating_point():
+            return True
+        has_long_rows = x.dim() == 2 and guard_or_false(x.size(1) >= _FEWEST_PROBABILITIES)
+        return has_long_rows and common.are_constants(x, target, weight)
+
+    def fake(self, x: Tensor, target: Tensor, *args: Any) -> Tensor:
+        return super().fake(x, target[:, 0] if target.is_floating_point() else target, *args)
+
+    def run(self, x: Tensor, target: Tensor, *args: Any) -> Tensor:
+        if not target.is_floating_point():
+            return super().run(x, target, *args)
+        return _of_probabilities(x, target, *args)[0]
+
+    def record(self, ctx: Any, keyset: DispatchKeySet, *args: Any) -> Tensor:
+        if not args[1].is_floating_point():
+            return super().record(ctx, keyset, *args)
+        ctx.dim, ctx.options = args[3:]
+        result, *kept = _of_probabilities(*args)
+        ctx.save_for_backward(*args[:3], *kept)
+        return result
+
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, target, weight, table, divisor = saved = ctx.saved_tensors
+        if not target.is_floating_point() or torch.is_grad_enabled():
+            return self.gradient(ctx, grad, *saved)
+        form, logits = _as_statistics(x, target, weight, ctx.options)
+        grads = form.coefficients * (grad.to(table.dtype) / (1 if divisor is None else divisor))
+        return (stats.logit_gradient(*logits, table, form.names, grads, None),)
 
     def check(self, *args: Any) -> tuple[Any, ...]:
         x, target, weight, *loss = args
@@ -84,11 +136,11 @@ class _CrossEntropy(_LossOfLogits):
         options = check_options(self.name, x, *loss)
         target = check_target(self.name, target, x, x.shape, dim)
         check_weight(self.name, weight, x, x.size(dim), target, options)
-        return x, target, weight, dim, row_stats.promoted(options, target, given=loss[-1])
+        return x, target, weight, dim, common.promoted(options, target, given=loss[-1])
 
     def autocast(self, *args: Any) -> tuple[Any, ...]:
         x, target, weight, *options, dtype = args
-        dtype = dtype or opmath_dtype(x.dtype)
+        dtype = dtype or torch.promote_types(opmath_dtype(x.dtype), target.dtype)
         return x, target, weight if weight is None else weight.to(dtype), *options, dtype
 
     def batched(self, *args: Any) -> Tensor:
@@ -103,22 +155,6 @@ class _CrossEntropy(_LossOfLogits):
         if reduction == "mean":
             losses = losses / (target != ignore_index).flatten(1).sum(1)
         return losses.to(options.dtype)
-
-
-class _ScaledCrossEntropy(_LossOfLogits):
-    """For the rules, which have checked its arguments and settled its dtypes."""
-
-    autocast_devices = ()
-
-    def __init__(self) -> None:
-        super().__init__(
-            "_cross_entropy(Tensor x, Tensor target, Tensor? weight, int dim, int ignore_index, "
-            "float smoothing, str reduction, ScalarType dtype, float scale) -> Tensor",
-            torch.Tag.flexible_layout,  # or Inductor would copy logits that it has padded
-        )
-
-    def check(self, *args: Any) -> tuple[Any, ...]:
-        return *args[:4], Options(*args[4:])
 
 
 class _TokenLogProbs(_LossOfLogits):
@@ -154,7 +190,7 @@ class _TokenLogProbs(_LossOfLogits):
     def reference(
         self, x: Tensor, target: Tensor, weight: Any, dim: int, options: Options
     ) -> Tensor:
-        wide = row_stats.scaled(x.to(opmath_dtype(x.dtype)), options).log_softmax(dim)
+        wide = common.scaled(x.to(opmath_dtype(x.dtype)), options).log_softmax(dim)
         index = target if target.dim() == x.dim() else target.unsqueeze(-1)
         picked = wide.gather(dim, index).to(options.dtype)
         return picked if index is target else picked.squeeze(-1).clone()
@@ -171,7 +207,6 @@ class _TokenLogProbs(_LossOfLogits):
 
 _cross_entropy = _CrossEntropy()
 _token_log_probs = _TokenLogProbs()
-_ScaledCrossEntropy()
 
 
 def cross_entropy(
@@ -187,8 +222,8 @@ def cross_entropy(
 
     Args:
         input: The logits, `[classes]` or `[rows, classes, ...]`, in any float dtype.
-        target: int64 or uint8 classes, in the input's shape without the classes. Probabilities in
-            the input's shape work too, but run in torch's ops.
+        target: int64 or uint8 classes, in the input's shape without the classes. Or probabilities,
+            in the input's shape.
         weight: `[classes]`, in the dtype of the input or of the result.
         ignore_index: The class whose rows are left out. It stands where torch has `size_average`.
         reduction: "mean", "sum", or "none" for a loss in each row.

@@ -8,55 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import DispatchKeySet, Tensor
 
-from ..core.arguments import HALF_DTYPES, as_tensor, opmath_dtype, shapes_differ
-from ..core.registry import define_composite
-from . import stats as row_stats
-from .chunks import linear_stats
+from ..core import sharding
+from ..core.arguments import HALF_DTYPES, as_tensor, guard_or_false, opmath_dtype
+from . import common, sharded
+from .common import Loss, Options, check_options, check_target, check_weight, reduce_loss
 from .cross_entropy import cross_entropy
-from .markers import reading
-from .stats import Loss, Options, check_options, check_target, check_weight, reduce_loss
-
-# Until the loss scale is known, gradients of float16 logits are kept just below this.
-_FLOAT16_HEADROOM = 2.0**14
-
-# A compiled graph would drop a `clone`, and save the original.
-_copy = define_composite("_copy(Tensor x) -> Tensor", torch.clone, torch.empty_like)
-torch.library.register_autograd(_copy, lambda ctx, grad: grad)
+from .forms import Form, cross_entropy_form
+from .head import Head, as_matrix, autocast_layer, check_layer, trains
 
 
-def _stats(
-    args: Sequence[Any],
-    grad_output: Tensor | None = None,
-    needs_grad: Sequence[bool] = (False,) * 3,
-) -> tuple[Tensor, ...]:
+def _head_and_form(args: Sequence[Any], classes: int | None = None) -> tuple[Head, Form]:
     x, matrix, bias, target, weight, options = args
-    count = target.numel()
-    if grad_output is not None:
-        grad_output = grad_output.reshape(-1).expand(count)
-    tensors = x.reshape(count, x.size(-1)), matrix, bias, target.reshape(count), weight
-    numbers = *options.for_kernels, options.cap, options.scale_and_cap
-    return linear_stats(*tensors, *numbers, grad_output, needs_grad)
-
-
-def _assumed_grad(x: Tensor, weight: Tensor | None, options: Options) -> Tensor:
-    """The gradient of the loss that the forward assumes."""
-    one = x.new_ones((), dtype=opmath_dtype(x.dtype))
-    if x.dtype != torch.float16:
-        return one
-    largest = one if weight is None else weight.abs().amax().to(one.dtype).clamp(min=1e-30)
-    if options.scale_and_cap is not None:
-        largest = largest * options.scale_and_cap[0].abs().to(one.dtype).clamp(min=1e-6)
-    return _FLOAT16_HEADROOM / options.scale / largest
-
-
-def _safe_from_edits(x: Tensor, matrix: Tensor, bias: Tensor | None) -> tuple[Tensor | None, ...]:
-    """With copies of those that `F.linear` does not save, which a program is free to edit."""
-    with torch.enable_grad():  # second derivatives pass through the copies
-        return (
-            x if matrix.requires_grad else _copy(x),
-            matrix if x.requires_grad else _copy(matrix),
-            None if bias is None else _copy(bias),
-        )
+    target = as_matrix(target) if target.is_floating_point() else target.reshape(target.numel())
+    form = cross_entropy_form(target, weight, options, classes or matrix.size(0), x.dtype)
+    head = Head(as_matrix(x), matrix, bias, weights=form.weights, live=form.live, picks=form.picks)
+    return head._replace(slope=1 / (options.cap or 1), cap=options.cap or 0.0), form
 
 
 def _scaled(gradient: Tensor, factors: Tensor, like: Tensor) -> Tensor:
@@ -66,57 +32,7 @@ def _scaled(gradient: Tensor, factors: Tensor, like: Tensor) -> Tensor:
     return torch.mul(gradient, factors, out=out).view(like.shape)
 
 
-class _LossOfLinear(Loss):
-    def fake(self, *args: Any) -> Tensor:
-        x, _, _, target, _, options = args
-        return x.new_empty(target.shape if options.reduction == "none" else (), dtype=options.dtype)
-
-    def run(self, *args: Any) -> Tensor:
-        return reduce_loss(_stats(args)[0], args[3], args[5])[0]
-
-    def reference(self, x: Tensor, matrix: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        target, weight, options = rest
-        if not target.is_floating_point():
-            x = row_stats.without_ignored(x, target, options)
-        return row_stats.reference_loss(
-            F.linear(x, matrix, bias), x.dim() - 1, target, weight, options
-        )
-
-    def record(self, ctx: Any, keyset: DispatchKeySet, *args: Any) -> Tensor:
-        x, matrix, bias, target, weight, options = args
-        ctx.options, ctx.needs_grad = options, [t is not None and t.requires_grad for t in args[:3]]
-        kept = *_safe_from_edits(x, matrix, bias), target, weight
-        if options.reduction == "none":
-            ctx.save_for_backward(*kept)
-            return reduce_loss(_stats((*kept, options))[0], target, options)[0]
-        # The gradients are linear in one number, so they are made while the logits are at hand.
-        assumed = _assumed_grad(x, weight, options)
-        stats, *gradients = _stats(args, assumed, ctx.needs_grad)
-        result, divisor = reduce_loss(stats, target, options)
-        assumed = assumed if divisor is None else assumed * divisor
-        ctx.save_for_backward(*kept, assumed, *gradients)
-        return result
-
-    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        args = *saved[:5], ctx.options
-        if torch.is_grad_enabled():
-            return self.reference_backward(grad, *args)
-        grad = grad.to(opmath_dtype(args[0].dtype))
-        if ctx.options.reduction == "none":
-            found = zip(_stats(args, grad, ctx.needs_grad)[1:], args, ctx.needs_grad, strict=False)
-            return tuple(
-                g.view(t.shape).to(t.dtype) if needs_grad else None for g, t, needs_grad in found
-            )
-        # As in torch, an infinite factor gives NaN, and no factor reaches an ignored row.
-        factor = (grad / saved[5]).nan_to_num(math.nan, math.nan, math.nan)
-        counts = (args[3] != ctx.options.ignore_index).reshape(args[3].numel(), 1)
-        factors = factor.where(counts, 0), *[factor.where(counts.any(0), 0)] * 2
-        scalings = zip(saved[6:], factors, args, ctx.needs_grad, strict=False)
-        return tuple(_scaled(g, f, t) if needs_grad else None for g, f, t, needs_grad in scalings)
-
-
-class _LinearCrossEntropy(_LossOfLinear):
+class _LinearCrossEntropy(Loss):
     def __init__(self) -> None:
         super().__init__(
             "linear_cross_entropy(Tensor x, Tensor linear_weight, Tensor target, "
@@ -126,83 +42,93 @@ class _LinearCrossEntropy(_LossOfLinear):
         )
 
     def has_kernel(self, *args: Any) -> bool:
-        return not args[2].is_floating_point()
+        x, matrix, target, _, weight = args[:5]
+        is_empty = matrix.dim() == 2 and guard_or_false(matrix.size(0) == 0)
+        return not is_empty and common.are_constants(x, target, weight)
 
     def check(self, *args: Any) -> tuple[Any, ...]:
         x, matrix, target, bias, weight, ignored, reduction, smoothing, cap, dtype = args
         options = check_options(self.name, x, ignored, reduction, smoothing, dtype, cap)
-        if x.dim() == 0 or matrix.dim() != 2:
-            raise RuntimeError(
-                "fastops.linear_cross_entropy: the input must have an axis of features and "
-                f"linear_weight two axes, but they have {list(x.shape)} and {list(matrix.shape)}"
-            )
-        if shapes_differ(matrix.shape[1:], x.shape[-1:]) and not shapes_differ(
-            matrix.shape[:1], x.shape[-1:]
-        ):
-            raise RuntimeError(
-                "fastops.linear_cross_entropy: linear_weight must be [classes, features], as in "
-                f"nn.Linear, but is {matrix.dtype}{list(matrix.shape)} for {x.size(-1)} features, "
-                "which looks transposed; pass its .T"
-            )
+        check_layer(self.name, x, matrix, bias)
         classes = matrix.size(0)
-        self._check_parameter("linear_weight", matrix, x, [classes, x.size(-1)])
-        if bias is not None:
-            self._check_parameter("linear_bias", bias, x, [classes])
         target = check_target(self.name, target, x, [*x.shape[:-1], classes], x.dim() - 1)
         check_weight(self.name, weight, x, classes, target, options)
-        return x, matrix, bias, target, weight, row_stats.promoted(options, target, given=dtype)
-
-    def _check_parameter(self, name: str, tensor: Tensor, x: Tensor, shape: list[int]) -> None:
-        if shapes_differ(tensor.shape, shape) or (tensor.dtype, tensor.device) != (
-            x.dtype,
-            x.device,
-        ):
-            raise RuntimeError(
-                f"fastops.{self.name}: {name} must be {x.dtype}{shape} on {x.device}, but is "
-                f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}"
-            )
+        return x, matrix, bias, target, weight, common.promoted(options, target, given=dtype)
 
     def autocast(self, *args: Any) -> tuple[Any, ...]:
         x, matrix, target, bias, weight, *options, dtype = args
-        low = torch.get_autocast_dtype(x.device.type)
-        x, matrix, bias = (
-            t.to(low) if t is not None and t.dtype in (torch.float32, *HALF_DTYPES) else t
-            for t in (x, matrix, bias)
-        )
-        dtype = dtype or opmath_dtype(x.dtype)
+        x, matrix, bias = autocast_layer(x, matrix, bias)
+        dtype = dtype or torch.promote_types(opmath_dtype(x.dtype), target.dtype)
         weight = None if weight is None else weight.to(dtype)
         return x, matrix, target, bias, weight, *options, dtype
 
+    def fake(self, x: Tensor, *args: Any) -> Tensor:
+        options: Options = args[-1]
+        return x.new_empty(x.shape[:-1] if options.reduction == "none" else (), dtype=options.dtype)
 
-class _ScaledLinearCrossEntropy(_LossOfLinear):
-    """For the rules, which have checked its arguments and settled its dtypes."""
+    def run(self, *args: Any) -> Tensor:
+        head, form = _head_and_form(args)
+        return reduce_loss(form.losses(head.run(form.names)[0]), args[0].shape[:-1], args[5])[0]
 
-    autocast_devices = ()
-
-    def __init__(self) -> None:
-        super().__init__(
-            "_linear_cross_entropy(Tensor x, Tensor matrix, Tensor? bias, Tensor target, "
-            "Tensor? weight, int ignore_index, float smoothing, str reduction, ScalarType dtype, "
-            "float scale, float? cap, Tensor? scale_and_cap) -> Tensor"
+    def reference(self, x: Tensor, matrix: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        target, weight, options = rest
+        if not target.is_floating_point():
+            x = common.without_ignored(x, target, options)
+        return common.reference_loss(
+            F.linear(x, matrix, bias), x.dim() - 1, target, weight, options
         )
 
-    def check(self, *args: Any) -> tuple[Any, ...]:
-        return *args[:5], Options(*args[5:])
+    def record(self, ctx: Any, keyset: DispatchKeySet, *args: Any) -> Tensor:
+        ctx.options, ctx.needs_grad = args[5], trains(args[:3])
+        kept = *Head(*args[:3]).safe_from_edits()[:3], *args[3:5]
+        if ctx.options.reduction == "none":
+            ctx.save_for_backward(*kept)
+            return self.run(*args)
+        # The gradients are linear in one number, so they are made while the logits are at hand.
+        head, form = _head_and_form(args)
+        stats, _, *gradients = head.run(
+            form.names, False, form.names, form.coefficients, ctx.needs_grad
+        )
+        result, divisor = reduce_loss(form.losses(stats), (), ctx.options)
+        ctx.save_for_backward(*kept, divisor, form.live, *gradients)
+        return result
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        for_x, for_matrix, *rest = gradients = super().backward(ctx, grad)
-        if torch.is_grad_enabled():  # these come from stock's own matmuls
-            return gradients
-        x, matrix = ctx.saved_tensors[:2]
-        return (
-            None if for_x is None else reading(for_x, matrix),
-            None if for_matrix is None else reading(for_matrix, x),
-            *rest,
-        )
+        saved = ctx.saved_tensors
+        args = *saved[:5], ctx.options
+        if torch.is_grad_enabled():
+            return self.reference_backward(grad, *args)
+        grad = grad.to(opmath_dtype(args[0].dtype))
+        if ctx.options.reduction == "none":
+            head, form = _head_and_form(args)
+            grads = form.coefficients * grad.reshape(head.x.size(0))
+            for_x, *others = head.gradients(form.names.split(), grads, ctx.needs_grad)
+            return for_x if for_x is None else for_x.view(args[0].shape), *others
+        divisor, live, *gradients = saved[5:]
+        # As in torch, an infinite factor gives NaN, and no factor reaches an ignored row.
+        factor = (grad if divisor is None else grad / divisor).nan_to_num(*[math.nan] * 3)
+        if live is None:
+            live = grad.new_ones(math.prod(args[0].shape[:-1]), dtype=torch.bool)
+        factors = factor.where(live[:, None], 0), *[factor.where(live[:, None].any(0), 0)] * 2
+        scalings = zip(gradients, factors, args, ctx.needs_grad, strict=False)
+        return tuple(_scaled(g, f, t) if needs_grad else None for g, f, t, needs_grad in scalings)
+
+    def on_local_rows(self, args: Sequence[Any], target_at: int, sums: bool) -> Tensor:
+        shards, args = sharded.shards_of(args)
+        if not shards.splits_classes or not self.has_kernel(*args):
+            return super().on_local_rows(args, target_at, sums)
+        if torch.is_autocast_enabled(args[0].device.type):
+            args = self.autocast(*args)
+        x, matrix, bias, target, weight, options = self.check(*args)
+        x, target = map(shards.by_rows, (x, target))
+        local = x, *map(shards.by_classes, (matrix, bias)), target, sharding.gathered(weight)
+        head, form = _head_and_form((*local, options), shards.classes)
+        losses = form.losses(shards.statistics(head, form.names, False)[0])[0]
+        result = shards.as_dtensor(losses.view(x.shape[:-1]))
+        return (sharding.completed(result.sum()) if sums else result).to(options.dtype)
 
 
 _linear_cross_entropy = _LinearCrossEntropy()
-_ScaledLinearCrossEntropy()
 
 
 def linear_cross_entropy(

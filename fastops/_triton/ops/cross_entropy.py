@@ -1,8 +1,7 @@
-"""Cross entropy as an op of the dense driver. fastops/_ops/loss/stats.py has its formulas.
+"""Cross entropy as an op of the dense driver. fastops/_ops/loss/dense.py has its formulas.
 
-Its tiles are `(key, position)`, where a key is a logit, or its tanh under a cap. The forward
-reduces them and writes the statistics. The backward only reads those, and applies the gradient. One
-launch can do both.
+Its tiles are `(key, position)`, where a key is a logit. The forward reduces them and writes the
+statistics. The backward only reads those, and applies the gradient.
 """
 
 import functools
@@ -14,11 +13,10 @@ import triton.language as tl
 
 from ..checks import as_row
 from ..launcher import Constants
-from ..math import divide, exp, tanh
+from ..math import divide, exp
 from ..reduce.kernel import load_tile, reduce_streamed
 from ..reducer import LOGSUMEXP, SUM, SUM_EXP, Reducer
 from ..summation import add, corrected, over, product_over, times, without_share
-from .cross_entropy_gradient import logit_gradient
 
 _PAD = tl.constexpr(float("-inf"))
 
@@ -26,14 +24,12 @@ _PAD = tl.constexpr(float("-inf"))
 @dataclass(frozen=True, repr=False)
 class _Flags(Constants):
     PRECISE: bool  # the logits have more than 16 bits
-    CAPS: bool
     SMOOTHS: bool
     GAPS: Reducer | None = None  # sums what label smoothing adds
 
 
 class _Params(NamedTuple):
-    scale: tl.tensor  # of a key
-    tanh_scale: tl.tensor
+    scale: tl.tensor
     is_used: tl.tensor  # the row has a target, and that is in range
     is_in_range: tl.tensor
     more: tuple  # for the next step
@@ -41,7 +37,7 @@ class _Params(NamedTuple):
 
 @triton.jit
 def _with(params, more):
-    return _Params(params.scale, params.tanh_scale, params.is_used, params.is_in_range, more)
+    return _Params(params.scale, params.is_used, params.is_in_range, more)
 
 
 @triton.jit
@@ -53,9 +49,6 @@ def _load_keys(
     keys = tl.load(view.x + position * view.x_step, reads, _PAD, eviction_policy=EVICT).to(K.MATH)
     if not K.CONTIGUOUS:
         keys = tl.where(params.is_used, keys, _PAD)
-    if OP.constants.CAPS:
-        capped = tanh(keys * params.tanh_scale, OP.constants.PRECISE)
-        keys = tl.where(mask & params.is_used, capped, _PAD)
     return keys, tl.broadcast_to(position, keys.shape)
 
 
@@ -78,24 +71,20 @@ def _optional(pointer):
 
 @triton.jit
 def _setup(args, scalars, view, OP: tl.constexpr, K: tl.constexpr):
-    smoothing = tl.full((), scalars[0], K.MATH)
-    scale, cap = tl.full((), scalars[1], K.MATH), tl.full((), scalars[2], K.MATH)
-    if args[5] is not None:
-        scale, cap = tl.load(args[5]).to(K.MATH), tl.load(args[5] + 1).to(K.MATH)
+    smoothing, scale = tl.full((), scalars[0], K.MATH), tl.full((), scalars[1], K.MATH)
     label = tl.load(args[0] + view.row, view.mask, 0)
-    is_labelled = view.mask & (label != args[7])
+    is_labelled = view.mask & (label != args[6])
     label, is_used = as_row(label, is_labelled, view.n, False)
     place = label.to(K.INDEX) - view.head
     classes = (_optional(args[1]), view.head, view.n)
-    of_key = cap if OP.constants.CAPS else scale
-    params = _Params(of_key, divide(scale, cap), is_used, is_used == is_labelled, ())
+    params = _Params(scale, is_used, is_used == is_labelled, ())
 
     target = (tl.where(is_used, _class_weights(classes, place, is_used), 0.0).to(K.MATH),)
     if OP.summand is not None:
         key, _ = _load_keys(view, place, is_used, params, OP, K, "")
-        target += (key, _optional(args[2]), args[9])
-    grads = (_optional(args[3]), args[8], _optional(args[4]), scale)
-    return _with(params, (_optional(args[6]), smoothing, classes, place, target, grads))
+        target += (key, _optional(args[2]), args[8])
+    grads = (_optional(args[3]), args[7], _optional(args[4]), scale)
+    return _with(params, (args[5], smoothing, classes, place, target, grads))
 
 
 @triton.jit
@@ -147,9 +136,8 @@ def _write_stats(state, view, params, OP: tl.constexpr, K: tl.constexpr):
     prob_scale = tl.where(params.is_used, prob_scale, 0.0)
     tl.store(losses + view.row, tl.where(params.is_used, loss, 0.0), view.mask)
     tl.store(losses + view.rows + view.row, target_weight, view.mask)
-    if len(stats) > 0:
-        tl.store(stats[0] + view.row, row_max, view.mask)
-        tl.store(stats[0] + view.rows + view.row, prob_scale, view.mask)
+    tl.store(stats + view.row, row_max, view.mask)
+    tl.store(stats + view.rows + view.row, prob_scale, view.mask)
     return row_max, prob_scale
 
 
@@ -159,11 +147,8 @@ def _prepare(state, view, params, OP: tl.constexpr, K: tl.constexpr):
     if OP.summand is not None:
         row_max, prob_scale = _write_stats(state, view, params, OP, K)
     else:
-        row_max = tl.load(stats[0] + view.row, view.mask)
-        prob_scale = tl.load(stats[0] + view.rows + view.row, view.mask)
-    if OP.apply is not None:
-        if OP.summand is not None:
-            tl.debug_barrier()  # `out` is `x`, where another warp may yet have to read the target
+        row_max = tl.load(stats + view.row, view.mask)
+        prob_scale = tl.load(stats + view.rows + view.row, view.mask)
         grad_output, stride, divisor, scale = grads
         grad = tl.load(grad_output[0] + view.row * stride, params.is_used, 0.0).to(K.MATH)
         if OP.constants.SMOOTHS:
@@ -179,39 +164,30 @@ def _prepare(state, view, params, OP: tl.constexpr, K: tl.constexpr):
 
 
 @triton.jit
-def _where(condition, a, b):
-    return tl.where(condition, a, b)
-
-
-@triton.jit
 def _gradient(keys, position, row_max, row_sum, params, OP: tl.constexpr):
     classes, place, of_terms = params.more
-    exps = exp(keys - row_max, params.scale, OP.constants.PRECISE)
+    of_prob, at_target, at_every_class = of_terms
+    gradient = exp(keys - row_max, params.scale, OP.constants.PRECISE) * of_prob
     if OP.constants.SMOOTHS:
-        weight = _class_weights(classes, position, position == position)
-        gradient = logit_gradient(exps, position == place, weight, of_terms, _where)
-    else:
-        gradient = logit_gradient(exps, position == place, None, of_terms, _where)
-    if OP.constants.CAPS:
-        gradient *= tl.maximum(1 - keys * keys, 0.0)  # a key that was not read is -inf
-    return gradient
+        gradient -= at_every_class * _class_weights(classes, position, position == position)
+    return gradient - tl.where(position == place, at_target, 0.0)
 
 
 @functools.cache
-def loss_op(forward: bool, backward: bool, precise: bool, smooths: bool, caps: bool) -> Reducer:
-    """It takes these `args`, and the smoothing, the scale and the cap as `scalars`:
+def loss_op(forward: bool, precise: bool, smooths: bool) -> Reducer:
+    """It takes these `args`, and the smoothing and the scale as `scalars`:
 
-    target, weight, mean_weight, grad_output, divisor, scale_and_cap, stats, ignore_index, the
-    stride of grad_output, and losses.
+    target, weight, mean_weight, grad_output, divisor, stats, ignore_index, the stride of
+    grad_output, and losses.
     """
-    flags = _Flags(precise, caps, smooths)
+    flags = _Flags(precise, smooths)
     shared = {"precise": True, "reads_indices": True, "rereads": smooths}
     gaps = replace(SUM, constants=flags, load=_load_gaps, **shared)
     op = replace(
         SUM_EXP if precise else LOGSUMEXP,
         finalize=None,
         constants=replace(flags, GAPS=gaps),
-        apply=_gradient if backward else None,
+        apply=None if forward else _gradient,
         setup=_setup,
         load=_load_keys,
         prepare=_prepare,

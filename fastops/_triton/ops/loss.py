@@ -1,6 +1,5 @@
 """The GPU kernels of the loss family: checks, tile sizes and launches of cross_entropy.py."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from ..checks import check_dim, overwritten, require
 from ..launcher import cdiv, empty_like
 from ..layout import Layout
+from ..logits.plan import logit_pass_  # noqa: F401
 from ..reduce import plan, tiling
 from ..reduce.tiling import Tiling, Work
 from .cross_entropy import loss_op
@@ -51,20 +51,18 @@ def _run(
     ignore_index: int,
     smoothing: float,
     scale: float,
-    stats: Tensor | None = None,
+    stats: Tensor,
     grad_output: Tensor | None = None,
     divisor: Tensor | None = None,
-    cap: float | None = None,
-    scale_and_cap: Tensor | None = None,
     out: Tensor | None = None,
     losses: Tensor | None = None,
 ) -> None:
-    """Fills any `losses` and `out`. With `losses` it fills any `stats`, and without reads them."""
+    """Fills `losses` and `stats`, or else `out` from `stats`."""
     _check(x, dim, target, weight)
     rows, wide, forward = target.numel(), _wide(x), losses is not None
-    stats = None if stats is None else stats.contiguous()
+    stats = stats.contiguous()
     require(
-        (stats is None or (stats.numel(), stats.dtype) == (2 * rows, wide))
+        (stats.numel(), stats.dtype) == (2 * rows, wide)
         and (grad_output is None or (grad_output.shape, grad_output.dtype) == ((rows,), wide))
         and (divisor is None or (divisor.numel(), divisor.dtype) == (1, wide)),
         "the statistics, grad_output or its divisor does not match the logits",
@@ -73,18 +71,18 @@ def _run(
         return
     weight = None if weight is None else weight.contiguous()
     mean = weight.mean(dtype=wide) if weight is not None and smoothing and forward else None
-    caps = cap is not None or scale_and_cap is not None
-    op = loss_op(forward, out is not None, x.element_size() > 2, smoothing > 0, caps)
-    tensors = target.contiguous(), weight, mean, grad_output, divisor, scale_and_cap, stats
+    op = loss_op(forward, x.element_size() > 2, smoothing > 0)
+    tensors = target.contiguous(), weight, mean, grad_output, divisor, stats
     args = *tensors, ignore_index, 0 if grad_output is None else grad_output.stride(0), losses
-    scalars = smoothing, scale, cap or math.inf
+    scalars = smoothing, scale, 0.0
     tiles = _forward_tiling if forward else _backward_tiling
     plan.run(op, dim, x if out is None else out, x, None, args, scalars, tiles)
 
 
 def cross_entropy_stats(x: Tensor, dim: int, target: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    weight, ignore_index, smoothing, scale = args
     losses, stats = (x.new_empty(2, target.numel(), dtype=_wide(x)) for _ in range(2))
-    _run(x, dim, target, *args, stats=stats, losses=losses)
+    _run(x, dim, target, weight, ignore_index, smoothing, scale, stats, losses=losses)
     return losses, stats
 
 
@@ -95,14 +93,3 @@ def cross_entropy_backward(x: Tensor, *args: Any) -> Tensor:
 
 def cross_entropy_backward_(x: Tensor, *args: Any) -> None:
     _run(x, *args, out=overwritten(x, x.dtype))
-
-
-def cross_entropy_chunk_(x: Tensor, *args: Any) -> Tensor:
-    target, weight, ignore_index, smoothing, scale, cap, pair, grad_output = args
-    loss = target, weight, ignore_index, smoothing, scale
-    require(x.dim() == 2 and x.stride(1) == 1, "the logits must be rows")
-    is_pair = pair is None or (pair.shape, pair.stride(), pair.dtype) == ((2,), (1,), torch.float64)
-    require(is_pair, "scale_and_cap must hold two float64 numbers")
-    out, losses = None if grad_output is None else x, x.new_empty(2, len(x), dtype=_wide(x))
-    _run(x, 1, *loss, None, grad_output, None, cap, pair, out, losses)
-    return losses

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from ...core import nodes
 from ...core.nodes import Call, aten, fastops, value
+from ...core.sizes import as_arguments
 from . import _scatter, _terms
 from ._terms import Frame, Load, Step, Term
 
@@ -64,7 +65,7 @@ def _repeats(load: Load, call: Call, device: torch.device) -> Node:
     """For each entry, the slice that a "repeated" load takes."""
     entries = slice(load.frame.dim, load.frame.end)
     own, whole = padded_shape(load)[entries], load.frame.shape[entries]
-    own = nodes.as_arguments(own, call, load.node)
+    own = as_arguments(own, call, load.node)
     options = {
         "start": 0,
         "step": 1,
@@ -74,7 +75,7 @@ def _repeats(load: Load, call: Call, device: torch.device) -> Node:
     }
     numbers = call(torch.ops.prims.iota.default, nodes.product(own, call), **options)
     numbers = call(aten.view.default, numbers, own)
-    numbers = call(aten.expand.default, numbers, nodes.as_arguments(whole, call, load.node))
+    numbers = call(aten.expand.default, numbers, as_arguments(whole, call, load.node))
     dense = call(aten.clone.default, numbers, memory_format=torch.contiguous_format)
     return call(aten.view.default, dense, [-1])
 
@@ -97,7 +98,7 @@ def _operand(load: Load, device: torch.device, math: torch.dtype, call: Call) ->
     ]
     if all(isinstance(size, int) and size == -1 for size in wanted):
         return node
-    return call(aten.expand.default, node, nodes.as_arguments(wanted, call, load.node))
+    return call(aten.expand.default, node, as_arguments(wanted, call, load.node))
 
 
 def write(
@@ -153,7 +154,7 @@ def in_shape(node: Node, shape: Sequence[Any], call: Call) -> Node:
     """A kernel's result has the axes of its first operand, which may be another reshape."""
     if nodes.has_shape(node, shape):
         return node
-    return call(aten.view.default, node, nodes.as_arguments(shape, call, node))
+    return call(aten.view.default, node, as_arguments(shape, call, node))
 
 
 def read(node: Node) -> Term:

@@ -13,6 +13,7 @@ from ...core import nodes
 from ...core.compat import KeywordArg, Match
 from ...core.nodes import Call, aten, fastops, value
 from ...core.rule import Proposal, Rule, reductions
+from ...core.sizes import as_arguments
 from ...cost import fusion
 from . import _cost, _program, _terms
 from ._messages import Walker
@@ -33,7 +34,7 @@ def _has_heads(load: Load) -> bool:
 def _build(term: Term, first: Load, x: Node, result: Node, call: Call) -> Node:
     wide = torch.promote_types(value(x).dtype, torch.float32)
     messages = _program.write(term, first, value(x).device, wide, call)
-    entries = nodes.product(nodes.as_arguments(first.frame.shape[: first.frame.end], call, x), call)
+    entries = nodes.product(as_arguments(first.frame.shape[: first.frame.end], call, x), call)
     bounds = {"start": 0, "step": 1, "dtype": torch.int64, "device": value(x).device}
     rowptr = call(torch.ops.prims.iota.default, 2, **bounds, requires_grad=False)
     rowptr = call(aten.mul.Tensor, rowptr, entries)

@@ -1,1 +1,1 @@
-"""The rules that fuse a cross entropy. They change the backward, so they start before autograd."""
+"""The rules that turn every use of some logits into statistics of their rows."""

@@ -1,96 +1,131 @@
-"""The costs of a fused loss and of a fused head, from the graph as the user wrote it."""
+"""The costs of the kernels on logits that are in memory, and of a head that makes them in chunks."""
 
 import math
+import os
 
 import torch
 
 from ...core import reasons
 from ...core.cost import Cost, Estimate
-from ...core.nodes import hint, hinted_shape
+from ...core.nodes import hint, hinted_shape, likely_bytes, value
 from ...core.reasons import Reason
-from ...core.user_graph import example, readers
 from ...cost import dense, fusion, model
 from ...cost.hardware import hardware
-from ._logits import Linear, Logits, Loss, read_linear
+from ._algebra import Kind
+from ._layers import Layer
+from ._plan import Plan
 
 # These follow `fastops/_ops/loss/chunks.py`. By device, the logits that it takes in one go:
 _FEW_LOGITS = {"cpu": 4 << 20, "cuda": 256 << 20}
-_CHUNKS = 4
+CHUNKS = 4
 _ATEN_CALLS = 6  # for each chunk, and again around them all
+# Shorter rows leave the kernel of the statistics, which takes one at a time, too little to do.
+_FEWEST_CLASSES = {"cpu": 512, "cuda": 4096}
+# Logits that would take more of the device's memory than this are made again in the backward.
+_LARGE_SHARE = 1 / 8
+# On the CPU they are also made again if that leaves this share of the gain.
+_GAIN_LEFT = 1 / 2
 
 
-def _times(loss: Loss, logits: Logits, growth: int) -> tuple[float, float, float]:
-    """Stock's and ours, on logits that are in memory, and the bytes of those that count."""
-    x, trains = example(logits.node), example(loss.node).requires_grad
+def _times(plan: Plan, growth: int) -> tuple[float, float, float]:
+    """Stock's and ours, on logits that are in memory, and the bytes of those that count.
+
+    The tables have a cross entropy. Every other loss gives stock more to do than it gives us.
+    """
+    x, trains = value(plan.root.node), bool(plan.gradients)
     sizes, _ = dense.grown_shape(x, growth)
-    size = math.prod(dense.grown_shape(example(loss.input.node), growth)[0]) * x.itemsize
+    members = plan.region.members
+    read = max(
+        likely_bytes(value(n)) // value(n).itemsize
+        for n in members
+        if members[n].poly.atoms(Kind.PROBS)
+    )
+    size = math.prod(sizes) * x.itemsize * min(read * x.itemsize / likely_bytes(x), 1)
     kernel = "cross_entropy"
     if trains:  # under a gather, stock's GPU code scatters the gradient into a tensor of zeros
-        kernel = "log_probs_train" if loss.is_gather and x.is_cuda else "cross_entropy_train"
-    entry, shape = dense.entry(kernel, x, [logits.dim], sizes, x.is_cuda)
-    return *model.kernel_us(hardware(x.device), size * (1 + trains), entry, *shape), size
+        scatters = any(fusion.is_scatter(n) for member in members for n in member.all_input_nodes)
+        kernel = "log_probs_train" if scatters and x.is_cuda else "cross_entropy_train"
+    entry, shape = dense.entry(kernel, x, [plan.root.axis], sizes, x.is_cuda)
+    sides = 2 if plan.statistics.teacher else 1
+    return *model.kernel_us(hardware(x.device), sides * size * (1 + trains), entry, *shape), size
 
 
-def of_loss(loss: Loss, logits: Logits) -> Estimate | Reason:
-    x, trains = example(logits.node), example(loss.node).requires_grad
+def of_logits(plan: Plan, is_dense: bool) -> Estimate | Reason:
+    x, trains = value(plan.root.node), bool(plan.gradients)
     if hinted_shape(x) is None:
         return reasons.SIZED_BY_DATA
-    is_given = logits.node.op == "placeholder" or any(u.op == "output" for u in logits.node.users)
-    is_product = read_linear(logits) is not None
-    if is_product and not is_given and trains and not loss.is_gather and fusion.is_ragged(x):
-        return reasons.PADDED_LOGITS
+    if not is_dense and hint(plan.region.classes) < _FEWEST_CLASSES[x.device.type]:  # type: ignore[operator]
+        return reasons.AS_FAST
     device = hardware(x.device)
-    is_shared = any(r is not logits.reader and r.op != "output" for r in readers(logits.node))
+    is_returned = any(user.op == "output" for node in plan.leaks for user in node.users)
+    unfused = sum(not (fusion.is_in_memory(root.node) or is_returned) for root in plan.region.roots)
+    unfused += not is_dense and trains and not any(map(fusion.is_stored, plan.gradient_exits))
+    is_shared = any(
+        reader in plan.needed and reader.op != "output" and reader not in plan.region.members
+        for node in plan.leaks
+        for reader in fusion.readers(node)
+    )
 
     def cost(growth: int) -> Cost:
-        stock_us, our_us, size = _times(loss, logits, growth)
+        stock_us, our_us, size = _times(plan, growth)
         sizes, elements = dense.grown_shape(x, growth)
         cut_off = max(math.prod(sizes) * x.itemsize - size, 0)
-        unfused_us = 0 if is_given or is_product else model.storing_us(device, size)
-        shared_us = is_shared * model.sharing_us(device, size * (1 + trains), stock_us)
         penalties = (
             (trains * cut_off / device.bytes_per_us, reasons.AS_FAST),  # for its gradient of zeros
-            (unfused_us, reasons.FUSED_WITH_INPUT),
-            (shared_us, reasons.SHARES_ITS_PASS),
+            (unfused * model.storing_us(device, size), reasons.FUSED_WITH_INPUT),
+            (
+                is_shared * model.sharing_us(device, size * (1 + trains), stock_us),
+                reasons.SHARES_ITS_PASS,
+            ),
         )
-        calls = 1 + trains + (loss.reduction != "none")
         # A loss has more to check, and more arguments, than other dense kernels.
-        host_us = calls * (2 * device.host_us["dense"] - device.launch_us)
+        host_us = (1 + trains) * (2 * device.host_us["dense"] + device.launch_us)
         return Cost(stock_us, our_us, host_us, model.as_fast(device), penalties, elements=elements)
 
     return cost
 
 
-def of_head(loss: Loss, logits: Logits, linear: Linear) -> Estimate | Reason:
-    x, trains = example(logits.node), example(loss.node).requires_grad
-    sizes, width = hinted_shape(example(loss.input.node)), hint(example(linear.x).size(-1))
-    if sizes is None or width is None:
+def _memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def takes_much_memory(plan: Plan) -> bool:
+    size = sum(likely_bytes(value(root.node)) for root in plan.region.roots)
+    return size > _LARGE_SHARE * _memory(value(plan.root.node).device)
+
+
+def of_head(
+    plan: Plan, layers: list[Layer], trains_weight: bool, repeats: bool
+) -> Estimate | Reason:
+    """If it `repeats`, it makes the logits once more than stock does."""
+    x, classes = value(plan.root.node), hint(plan.region.classes)
+    widths = [hint(layer.x.shape[1]) or 0 for layer in layers]
+    if hinted_shape(x) is None or classes is None or not all(widths):
         return reasons.SIZED_BY_DATA
-    classes = sizes[loss.input.dim]
-    if classes < 2 * width:
+    if classes < max(2 * widths[0], _FEWEST_CLASSES[x.device.type]):
         return reasons.FEW_LOGITS
-    if trains and loss.reduction == "none":
-        return reasons.FOURTH_MATMUL
     device = hardware(x.device)
     # Each further chunk reads the weights again. If they train, it adds to their gradient instead,
     # behind which the reading hides, and the backward scales that.
-    trains_weights = trains and example(linear.matrix).requires_grad
-    passes = 2 * _CHUNKS if trains_weights else _CHUNKS - 1
-    weights_us = passes * classes * width * x.itemsize / device.bytes_per_us
+    passes = 2 * CHUNKS if trains_weight else CHUNKS - 1
+    weights_us = passes * classes * widths[0] * x.itemsize / device.bytes_per_us
     calls_us = _ATEN_CALLS * device.host_us["aten"] + device.host_us["dense"]
-    # Each call holds this until its backward, where stock's holds the logits.
-    held = trains_weights * classes * width * (4 if x.dtype == torch.float16 else x.itemsize)
 
     def cost(growth: int) -> Cost:
-        stock_us, our_us, size = _times(loss, logits, growth)
+        stock_us, our_us, size = _times(plan, growth)
         elements = dense.grown_shape(x, growth)[1]
-        if size < held:
-            return Cost(0, weights_us, 2 * calls_us, reasons.FEW_ROWS, elements=elements)
         if size <= _FEW_LOGITS[x.device.type]:
             return Cost(0, 0, 2 * calls_us, reasons.FEW_LOGITS, elements=elements)
-        stock_us += model.mapping_us(device, size)
-        our_us += model.mapping_us(device, size / _CHUNKS) + weights_us
-        host_us = (_CHUNKS + 1) * calls_us
+        stock_us += len(layers) * model.mapping_us(device, size)
+        our_us += len(layers) * model.mapping_us(device, size / CHUNKS) + weights_us
+        host_us = (CHUNKS + 1) * calls_us * (1 + repeats)
+        if repeats:
+            matmuls_us = 2 * sum(widths) * size / x.itemsize / device.flops_per_us
+            if x.is_cuda or matmuls_us > (1 - _GAIN_LEFT) * (stock_us - our_us):
+                return Cost(0, matmuls_us, host_us, reasons.FOURTH_MATMUL, elements=elements)
+            our_us += matmuls_us
         return Cost(
             stock_us, our_us, host_us, reasons.MANY_WEIGHTS, saves_memory=True, elements=elements
         )

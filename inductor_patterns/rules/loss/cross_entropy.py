@@ -1,9 +1,6 @@
-"""Fuses a cross entropy with the log_softmax under it.
+"""Replaces all that a loss makes of logits that stay whole, by one pass in each direction."""
 
-Before autograd, the fused loss is set beside stock's. The joint graph then shows which may be kept.
-"""
-
-import operator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -12,97 +9,206 @@ from torch.fx import Node
 
 from ...core import nodes, reasons, saved
 from ...core.compat import Match
-from ...core.nodes import HALF_DTYPES, Call, aten, fastops, value
-from ...core.rule import Proposal, Rule, Stage, any_call, replacing
-from ...core.user_graph import as_read_by, caller_before, check_plain, example, may_edit
+from ...core.nodes import aten, fastops, hint, value
+from ...core.reasons import Reason
+from ...core.rule import Proposal, Rule, any_call
 from ...cost import fusion
-from . import _cost, _operands
-from ._logits import Logits, Loss, any_varies
+from . import _cost, _emit, _layers, _plan, _rows
+from ._algebra import Atom, Kind
+from ._emit import Builder
+from ._layers import Layer, Use
+from ._plan import Plan
+from ._region import Root
+from ._statistics import GRADIENT_NEEDS
 
 RULE = Rule(order=20, example=lambda x, index: F.cross_entropy(x, index))
 
-
-def _offer_loss(loss: Loss, logits: Logits) -> None:
-    """Sets the fused loss beside stock's, for `_choose` to choose."""
-    first, call = caller_before(logits.reader), caller_before(loss.node)
-    source = as_read_by(logits.reader, logits.node)
-    fork = first(fastops._fork.default, source)
-    x, stock_x = (first(operator.getitem, fork, side) for side in (0, 1))
-    if may_edit(logits.reader, logits.node):
-        stock_x = first(aten.clone.default, stock_x)
-
-    of_rows, of_classes = _operands.split_slices(logits, logits.dim)
-    x = _operands.sliced(x, of_classes, call)
-    target = labels = _operands.target_of(loss, call)
-    if of_rows:
-        # Ignoring the rows that are cut off saves a copy of the others, and of their gradient.
-        rows = call(aten.select.int, x, logits.dim, 0)
-        layout = {"dtype": torch.int64, "memory_format": torch.contiguous_format}
-        target = call(aten.full_like.default, rows, _operands.ignore_index(loss), **layout)
-        kept = _operands.sliced(target, of_rows, call)
-        call(aten.copy_.default, kept, call(aten.reshape_as.default, labels, kept))
-    options = *_operands.options_of(loss), _operands.product(logits.scale)
-    weight = _operands.weight_of(loss, call)
-    result = call(fastops._cross_entropy.default, x, target, weight, logits.dim, *options)
-    if of_rows and loss.reduction == "none":
-        result = call(aten.reshape_as.default, _operands.sliced(result, of_rows, call), labels)
-        result = call(aten.clone.default, result, memory_format=torch.contiguous_format)
-    result = _operands.as_stock_gives_it(loss, result, call)
-
-    sides = result, loss.node, source, example(loss.node).requires_grad
-    with loss.node.graph.inserting_after(loss.node):
-        either = loss.node.graph.call_function(fastops._either.default, sides)
-    either.meta = dict(loss.node.meta)
-    loss.node.replace_all_uses_with(either, lambda user: user is not either)
-    logits.reader.replace_input_with(logits.node, stock_x)
+_NO_INDEX = -(2**62)  # an `ignore_index` that ignores nothing
+_TILE = 128  # to which a GPU's classes are padded
 
 
-@RULE.rewrite("cross_entropy", _operands.PATTERNS, stage=Stage.PRE_GRAD)
-def _offer(match: Match) -> Proposal | None:
-    if (found := _operands.read_match(match)) is None:
-        return None
-    loss, path = found
-    # These kernels have no cap, and a scale that varies between calls would cause recompiles.
-    while path[-1].cap is not None or any_varies(path[-1].scale):
-        path.pop()
-    x = example(path[-1].node)
-    check_plain(x)
-    if example(loss.node).dtype not in (x.dtype, torch.float32 if x.dtype in HALF_DTYPES else None):
-        return None
-    cost = _cost.of_loss(loss, path[-1])
-    return Proposal(x, partial(_offer_loss, loss, path[-1]), cost, is_reported=False)
+def _is_dense(plan: Plan) -> bool:
+    """Whether it is a plain cross entropy, whose kernels take any axis and any length."""
+    names = [stat.parts[0] for stat in plan.stats], [stat.parts[0] for stat in plan.gradients]
+    slope, cap = plan.statistics.student.slope_and_cap
+    is_plain = names[0] == ["log_prob"] and names[1] in ([], ["log_prob"]) and not plan.winners
+    return is_plain and slope.constant == 1 and not cap
 
 
-@RULE.rewrite("cross_entropy", any_call(fastops._either.default))
-def _choose(match: Match) -> Proposal | None:
-    """Between the fused loss, which saves its logits, and stock's, which may not."""
-    either, logits = match.output_node(), match.args[2]
-    return Proposal(
-        value(logits),
-        partial(saved.choose, either, ours=True),
-        reasons.SAVES_A_COPY if match.args[3] and not saved.may_save(logits) else None,
-        reads=logits,
-        otherwise=partial(saved.choose, either, ours=False),
-        is_reported=not nodes.is_backward(either),
-    )
-
-
-def _is_worth_fusing(node: Node) -> bool:
+def _is_better_left_to_inductor(plan: Plan) -> bool:
     """On the CPU our exponentials save more than another pass costs, unless that needs memory."""
-    if value(node).is_cuda:
-        return fusion.is_better_made_by_inductor(node)
-    logits = fusion.producer(nodes.source(node))
-    is_summed = any(reader.target is aten.add.Tensor for reader in fusion.readers(node))
+    if value(plan.root.node).is_cuda:
+        return all(map(fusion.is_better_made_by_inductor, plan.gradient_exits))
+    logits = fusion.producer(plan.root.node)
+    is_summed = any(
+        r.target is aten.add.Tensor for n in plan.gradient_exits for r in fusion.readers(n)
+    )
     is_returned = any(reader.op == "output" for reader in fusion.readers(logits))
     return is_summed and logits.op != "placeholder" and not is_returned
 
 
-@RULE.rewrite(
-    "cross_entropy_backward_by_inductor", any_call(fastops._cross_entropy_backward.default)
-)
-def _decompose_backward(match: Match) -> Proposal | None:
-    def build(call: Call) -> Node:
-        return nodes.inline(call, fastops._cross_entropy_backward_pointwise.default, *node.args)
+def _pointwise_gradient(
+    x: torch.Tensor,
+    dim: int,
+    target: torch.Tensor,
+    scale: float,
+    stats: torch.Tensor,
+    grad: torch.Tensor,
+) -> torch.Tensor:
+    """What `_cross_entropy_backward` gives, in ops that Inductor can fuse with what follows."""
+    rows = [1 if d == dim else size for d, size in enumerate(x.shape)]
+    classes = [size if d == dim else 1 for d, size in enumerate(x.shape)]
+    (row_max, prob_scale), target = stats.reshape(2, *rows), target.reshape(rows)
+    probs = ((x.to(stats.dtype) - row_max) * scale).exp() * prob_scale
+    is_target = torch.arange(x.size(dim), device=x.device).view(classes) == target
+    gradient = (probs - is_target.to(probs.dtype)) * (grad.reshape(rows) * scale)
+    return gradient.where(target != _NO_INDEX, 0)
 
-    node = match.output_node()
-    return replacing(node, build, node) if _is_worth_fusing(node) else None
+
+def _fuse_dense(plan: Plan) -> None:
+    (forward, backward), (x, dim) = _emit.builders(plan), plan.root
+    scale = plan.statistics.scales[0]
+
+    def target_of(builder: Builder, stat: Atom) -> Node:
+        index, live = builder.atom(stat.parts[1]), builder.live()
+        return builder.where(live, index, _NO_INDEX) if live else index
+
+    options = None, _NO_INDEX, 0.0, scale
+    (stat,) = plan.stats
+    losses, stats = forward.kernel(
+        fastops._cross_entropy_stats.default, x, dim, target_of(forward, stat), *options
+    )
+    forward.stats[stat] = forward.call(
+        aten.neg.default, forward.call(aten.select.int, losses, 0, 0)
+    )
+    replacements = forward.exits(None)
+    for spike, poly in plan.gradients.items():
+        target, grad, axis = target_of(backward, spike), backward.vector(-poly), dim
+        if _is_better_left_to_inductor(plan):
+            gradient = nodes.inline(
+                backward.call, _pointwise_gradient, x, dim, target, scale, stats, grad
+            )
+        else:
+            # Classes that are neighbours in memory are so in the gradient too.
+            if hint(value(x).stride(dim)) == 1 and dim != value(x).dim() - 1:
+                order, axis = [*_rows.without(range(value(x).dim()), dim), dim], value(x).dim() - 1
+                x = backward.call(aten.permute.default, x, order)
+            kernel = fastops._cross_entropy_backward.default
+            gradient = backward.call(kernel, x, axis, target, *options, stats, grad, None)
+        replacements |= backward.gradient_exits(Root(gradient, axis))
+    _emit.finish(forward, replacements)
+
+
+def _through_statistics(
+    plan: Plan, logits: Node, forward: Builder, backward: Builder
+) -> tuple[dict[Node, Node], Node | None]:
+    """What replaces the forward's exits, and the gradient of `logits`."""
+    needed = (name for stat in plan.gradients for name in GRADIENT_NEEDS[stat.parts[0]])
+    stats = [
+        *dict.fromkeys(
+            [*plan.stats, *(plan.region.algebra.atom(Kind.STAT, n, None) for n in needed)]
+        )
+    ]
+    names, picks = forward.names_and_classes(stats)
+
+    def operands(builder: Builder) -> tuple[object, ...]:
+        return (
+            logits,
+            builder.other(),
+            *builder.sizes(plan.region.classes),
+            *builder.row_options(),
+            names,
+        )
+
+    table, argmax = forward.kernel(
+        fastops._logit_stats.default, *operands(forward), picks, bool(plan.winners)
+    )
+    forward.read_table(table, stats)
+    if not plan.gradients:
+        return forward.exits(argmax), None
+    rest = table, *backward.gradients(plan.gradients)
+    return forward.exits(argmax), backward.call(
+        fastops._logit_gradient.default, *operands(backward), *rest
+    )
+
+
+def _fuse_rows(plan: Plan) -> None:
+    forward, backward = _emit.builders(plan)
+    replacements, gradient = _through_statistics(
+        plan, forward.as_rows(*plan.root), forward, backward
+    )
+    _emit.finish(
+        forward, replacements | (backward.gradient_exits(Root(gradient, 1)) if gradient else {})
+    )
+
+
+def _fuse_padded(plan: Plan, layer: Layer, uses: list[Use]) -> None:
+    """With matmuls of its own, since a GPU's are much slower on rows of an odd length."""
+    forward, backward = _emit.builders(plan)
+    call, classes = Builder(plan, layer.product).call, plan.region.classes
+    x, weight, *bias = forward.layer(layer)
+    (padding,) = forward.sizes(-classes % _TILE)
+    weight = call(aten.constant_pad_nd.default, weight, [0, 0, 0, padding])
+    bias = [call(aten.constant_pad_nd.default, vector, [0, padding]) for vector in bias]
+    product = aten.addmm.default if bias else aten.mm.default
+    logits = call(product, *bias, x, call(aten.permute.default, weight, [1, 0]))
+    replacements, gradient = _through_statistics(plan, logits, forward, backward)
+    call = backward.call
+    for use in uses:
+        if use.of == 0:
+            result = call(aten.mm.default, gradient, weight)
+        elif use.of == 1:
+            result = call(aten.mm.default, call(aten.permute.default, gradient, [1, 0]), x)
+        else:
+            result = call(aten.sum.dim_IntList, gradient, [0])
+        result = call(aten.slice.Tensor, result, 0, 0, classes) if use.of else result
+        replacements[use.node] = backward.use(use, result)
+    _emit.finish(forward, replacements)
+
+
+def _has_contiguous_rows(plan: Plan) -> bool:
+    return all(hint(value(node).stride(axis)) == 1 for node, axis in plan.region.roots)
+
+
+def _is_more_than_a_logsumexp(plan: Plan) -> bool:
+    """That has a rule of its own."""
+    return not {stat.parts[0] for stat in plan.stats} <= {"max", "log_sum"}
+
+
+def _candidates(amax: Node) -> Iterator[Plan]:
+    for root in _plan.roots(amax):
+        for greedy in (True, False):
+            for plan in _plan.plans(root, greedy):
+                if _is_dense(plan) or (
+                    greedy and _has_contiguous_rows(plan) and _is_more_than_a_logsumexp(plan)
+                ):
+                    yield plan
+
+
+def _proposal(plan: Plan) -> Proposal:
+    x, is_dense = value(plan.root.node), _is_dense(plan)
+    apply, cost = (
+        partial(_fuse_dense if is_dense else _fuse_rows, plan),
+        _cost.of_logits(plan, is_dense),
+    )
+    reads = plan.root.node
+    if any(map(fusion.needs_padded_rows, plan.gradient_exits)) and not plan.leaks:
+        head = _layers.read_head(plan) if isinstance(plan.region.classes, int) else None
+        if head and not plan.statistics.teacher:
+            apply, cost = partial(_fuse_padded, plan, *head), _cost.of_logits(plan, False)
+        else:
+            cost = reasons.PADDED_LOGITS
+    if plan.gradients and not all(saved.may_save(root.node) for root in plan.region.roots):
+        cost = reasons.SAVES_A_COPY
+    return Proposal(x, apply, cost, reads)
+
+
+@RULE.rewrite("cross_entropy", any_call(aten.amax.default))
+def _propose(match: Match) -> Proposal | None:
+    """The first that may pay, or else the first of all."""
+    amax, first = match.output_node(), None
+    for proposal in map(_proposal, _candidates(amax)) if _plan.is_anchor(amax) else ():
+        if not isinstance(proposal.cost, Reason):
+            return proposal
+        first = first or proposal
+    return first

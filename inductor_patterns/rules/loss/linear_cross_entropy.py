@@ -1,111 +1,111 @@
-"""Fuses a cross entropy with the linear layer before it, so that the logits are never whole."""
+"""Fuses a linear layer with all that a loss makes of its logits, so that they are never whole."""
 
-import operator
-from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch.fx import Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from ...core import nodes, reasons
 from ...core.compat import Match
-from ...core.nodes import Call, aten, fastops, value
+from ...core.nodes import aten, fastops, value
 from ...core.reasons import Invalid
 from ...core.rule import Proposal, Rule, Stage, any_call
-from ...core.user_graph import as_read_by, caller_before, check_plain, example
-from . import _cost, _operands
-from ._logits import Linear, Logits, Loss, any_varies, is_replaceable, read_linear
+from . import _cost, _emit, _layers, _plan
+from ._algebra import Poly
+from ._emit import Builder
+from ._layers import Layer, Use
+from ._plan import Plan
 
 RULE = Rule(order=10, example=lambda x, index: F.cross_entropy(F.linear(x, x.cos()), index))
 
+_HEAD = fastops._head_stats.default
+_NO_GRADIENTS = "", None, None, [False] * 3
+_RECOMPUTED = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
 
-def _scale_and_cap(logits: Logits, call: Call) -> tuple[float, float | None, Node | None]:
-    """As `_linear_cross_entropy` takes them."""
-    if logits.cap is None:
-        return _operands.product(logits.scale), None, None
-    if not any_varies((*logits.scale, *logits.cap)):
-        cap = _operands.product(logits.cap)
-        return _operands.product(logits.scale) * cap, cap, None
-    # A number would be baked into the graph, so these go in a tensor, and may be anything.
-    one = call(aten.ones.default, [], dtype=torch.float64, device=example(logits.node).device)
-    slope, height = (
-        reduce(lambda product, factor: call(factor[0], product, factor[1]), factors, one)
-        for factors in (logits.scale, logits.cap)
+
+def _operands(builder: Builder, layers: list[Layer]) -> tuple[object, ...]:
+    other = builder.layer(layers[1]) if layers[1:] else [*filter(None, [builder.other()])]
+    return builder.layer(layers[0]), other, *builder.row_options()
+
+
+def _scaled(builder: Builder, gradient: Node, factor: Poly) -> Node:
+    """What had no gradient, as an ignored row, has none under an infinite factor either."""
+    call = builder.call
+    factors = (
+        builder.vector(factor, [])
+        if factor.is_number
+        else call(aten.unsqueeze.default, builder.vector(factor), 1)
     )
-    # The kernels need a positive cap, and tanh is odd.
-    slope = call(aten.clamp.default, slope, -1e30, 1e30)
-    positive = call(aten.clamp_min.default, call(aten.abs.default, height), 1e-30)
-    return 1.0, 1.0, call(aten.stack.default, [call(operator.mul, slope, height), positive])
+    product = call(aten.mul.Tensor, nodes.cast(gradient, builder.region.dtype, call), factors)
+    return builder.where(call(aten.ne.Scalar, gradient, 0), product)
 
 
-def _fuse_linear(loss: Loss, path: Sequence[Logits], linear: Linear) -> None:
-    logits, call = path[-1], caller_before(loss.node)
-    of_rows, of_classes = _operands.split_slices(logits, 0)
-
-    def operand(node: Node, slices: Sequence[tuple[int, slice]], transposes: bool = False) -> Node:
-        node = as_read_by(logits.node, node)
-        node = _operands.sliced(call(aten.t.default, node) if transposes else node, slices, call)
-        return call(aten.to.dtype, node, example(logits.node).dtype)  # as autocast did
-
-    x = operand(linear.x, of_rows)
-    matrix = operand(linear.matrix, of_classes, linear.is_transposed)
-    bias = linear.bias and operand(linear.bias, of_classes)
-    rest = (
-        _operands.target_of(loss, call),
-        _operands.weight_of(loss, call),
-        *_operands.options_of(loss),
-        *_scale_and_cap(logits, call),
+def _fuse(plan: Plan, layers: list[Layer], uses: list[Use], factor: Poly | None) -> None:
+    """With a `factor` the forward makes the gradients. Without, the backward makes the logits again."""
+    forward, backward = _emit.builders(plan)
+    needs_grad, of_gradients = [any(use.of == i for use in uses) for i in range(3)], _NO_GRADIENTS
+    if factor:
+        early = {stat: poly.without(factor) for stat, poly in plan.gradients.items()}
+        of_gradients = *forward.gradients(early), needs_grad
+    stats = plan.stats
+    wanted = *forward.names_and_classes(stats), bool(plan.winners)
+    table, argmax, *gradients = forward.kernel(
+        _HEAD, *_operands(forward, layers), *wanted, *of_gradients
     )
-    result = call(fastops._linear_cross_entropy.default, x, matrix, bias, *rest)
-    result = _operands.as_stock_gives_it(loss, result, call)
-    result.meta = dict(loss.node.meta)
-    loss.node.replace_all_uses_with(result)
-    # What stays for the sake of its sizes is dropped once the graph is functional.
-    for node in (loss.node, *(logits.node for logits in path)):
-        if not node.users:
-            node.graph.erase_node(node)
+    forward.read_table(table, stats)
+    if factor:
+        gradients = [
+            _scaled(backward, g, factor) if needs else g
+            for g, needs in zip(gradients, needs_grad, strict=True)
+        ]
+    elif uses:
+        rest = "", None, False, *backward.gradients(plan.gradients), needs_grad
+        gradients = backward.kernel(_HEAD, *_operands(backward, layers), *rest)[2:]
+    replacements = forward.exits(argmax) | {
+        use.node: backward.use(use, gradients[use.of]) for use in uses
+    }
+    _emit.finish(forward, replacements)
 
 
-@RULE.rewrite("linear_cross_entropy", _operands.PATTERNS, stage=Stage.PRE_GRAD)
-def _fuse(match: Match) -> Proposal | None:
-    if (found := _operands.read_match(match)) is None:
+@RULE.rewrite("linear_cross_entropy", any_call(aten.amax.default))
+def _propose(match: Match) -> Proposal | None:
+    if not _plan.is_anchor(match.output_node()):
         return None
-    loss, path = found
-    logits = example(path[-1].node)
-    if (linear := read_linear(path[-1])) is None:
+    root = _plan.roots(match.output_node())[0]
+    plans = [*_plan.plans(root, greedy=True)]
+    heads = ((plan, head) for plan in plans if (head := _layers.read_head(plan)))
+    if (found := next(heads, None)) is None:
+        if any(plan.leaks and _layers.read_layer(plan.root) for plan in plans):
+            raise Invalid(reasons.LOGITS_NEEDED)
         return None
-    check_plain(*(example(node) for node in (linear.x, linear.matrix, linear.bias) if node))
-    if not is_replaceable(path[-1].node, loss):
-        raise Invalid(reasons.LOGITS_NEEDED)
-    if path[-1].cap is None and any_varies(path[-1].scale):
-        raise Invalid(reasons.VARYING_SCALE)
-    cost = _cost.of_head(loss, path[-1], linear)
-    return Proposal(logits, partial(_fuse_linear, loss, path, linear), cost)
+
+    plan, (layer, uses) = found
+    layers = [layer, *filter(None, [_layers.read_teacher(plan)])]
+    # A checkpoint asks that nothing large be held, and has stock make the logits again too.
+    is_checkpointed = layer.product.meta.get("recompute") in _RECOMPUTED
+    is_frozen = all(use.of == 0 for use in uses)
+    factor = _plan.late_factor(plan, is_frozen) if uses and not is_checkpointed else None
+    if uses and not factor and layer.product.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
+        raise Invalid(reasons.HAS_POLICY)
+    is_free = is_checkpointed or _cost.takes_much_memory(plan)
+    repeats = bool(uses) and not factor and not is_free
+    cost = _cost.of_head(plan, layers, any(use.of == 1 for use in uses), repeats)
+    apply = partial(_fuse, plan, layers, uses, factor)
+    return Proposal(value(plan.root.node), apply, cost, reads=layer.x.node)
 
 
-@RULE.rewrite("linear_cross_entropy_backward", any_call(fastops._reading.default))
-def _remove_marker(match: Match) -> Proposal | None:
-    """The marker stays in the copy of the graph from which we learn what stock saves."""
-    mark, gradient = match.output_node(), match.args[0]
-    apply = partial(nodes.replace, mark, lambda call: gradient)
-    return Proposal(value(gradient), apply, is_reported=False)
-
-
-@RULE.rewrite(
-    "linear_cross_entropy", any_call(fastops._linear_cross_entropy_stats.default), stage=Stage.SPLIT
-)
+@RULE.rewrite("linear_cross_entropy", any_call(_HEAD), stage=Stage.SPLIT)
 def _drop_unread_gradients(match: Match) -> Proposal | None:
     """Each costs a matmul. None is read if the loss is detached, or if the backward makes them."""
     node = match.output_node()
-    *operands, grad_output, needs_grad = node.args
-    is_read = [any(item.args[1] == i and item.users for item in node.users) for i in (1, 2, 3)]
-    if is_read == list(needs_grad):  # type: ignore[arg-type]
+    is_read = [any(item.args[1] == i and item.users for item in node.users) for i in (2, 3, 4)]
+    if is_read == list(node.args[-1]):  # type: ignore[arg-type]
         return None
 
     def apply() -> None:
-        rest = grad_output if any(is_read) else None, is_read
-        node.replace_all_uses_with(nodes.caller_before(node)(node.target, *operands, *rest))
+        rest = (*node.args[-4:-1], is_read) if any(is_read) else _NO_GRADIENTS
+        node.replace_all_uses_with(nodes.caller_before(node)(_HEAD, *node.args[:-4], *rest))
         nodes.erase_if_dead(node)
 
     return Proposal(value(nodes.source(node)), apply, is_reported=False)
