@@ -3,6 +3,7 @@
 from . import _cpu  # noqa: F401
 from ._compile import hook as _hook
 from ._compile.switches import disable, enable
+from ._lazy.fuse import fuse_head
 from ._ops.bias import bias_add, bias_grad
 from ._ops.index.gather_scatter import gather_scatter
 from ._ops.index.scatter import scatter, scatter_max, scatter_min
@@ -27,6 +28,7 @@ __all__ = [
     "embedding_backward",
     "enable",
     "explain",
+    "fuse_head",
     "gather_scatter",
     "index_select",
     "index_select_backward",

@@ -24,6 +24,7 @@ DEFERRED = {
     "dynamo_cache_entries": "torch._dynamo.eval_frame:_debug_get_cache_entry_list",
     "dynamo_config": "torch._dynamo.config",
     "dynamo_input_codes": "torch._dynamo.convert_frame:input_codes",
+    "dynamo_translator": "torch._dynamo.symbolic_convert:InstructionTranslator",
     "dynamo_pgo": "torch._dynamo.pgo",
     "FakeTensor": "torch._subclasses:FakeTensor",
     "fresh_cache": "torch._inductor.utils:fresh_cache",
@@ -33,7 +34,9 @@ DEFERRED = {
     "InductorBackend": "torch:_TorchCompileInductorWrapper",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
     "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "no_subclass_functions": "torch:_C.DisableTorchFunctionSubclass",
     "pytree": "torch.utils._pytree",
     "RuntimeSchemaInfo": "torch.distributed.tensor._op_schema:RuntimeSchemaInfo",
     "set_version_counters": "torch:_C._autograd._unsafe_set_version_counter",
@@ -44,6 +47,7 @@ DEFERRED = {
 }
 # The function that Inductor calls once the user's options are in force, and its module.
 COMPILE_MODULE, COMPILE_FUNCTION = "torch._inductor.compile_fx", "_compile_fx_main"
+TORCH_FUNCTION_MODULES = "torch", "torch._tensor", "torch.nn.functional"
 # Where `triton.runtime.driver` keeps it. To read `active` instead would look for a GPU.
 ACTIVE_DRIVER = "_active"
 
@@ -99,6 +103,25 @@ def is_backend_next(raw_keyset: int) -> bool:
 def redispatch_below_autograd(op: Any, keyset: DispatchKeySet, *args: Any) -> Any:
     with _below_autograd():
         return op.redispatch(keyset & _AFTER_AUTOGRAD, *args)
+
+
+@functools.cache
+def _resolved(name: str) -> Any:
+    return __getattr__(name)
+
+
+def without_subclass(function: Any, args: Any, kwargs: Any) -> Any:
+    with _resolved("no_subclass_functions")():
+        return function(*args, **kwargs or {})
+
+
+def forbids_graph_breaks() -> bool:
+    """While Dynamo traces."""
+    return _resolved("dynamo_translator").current_tx().one_graph
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 def triton_parameters(kernel: Any) -> list[tuple[bool, bool]]:

@@ -14,7 +14,14 @@ from torch.profiler import ProfilerActivity, profile
 from .._compile import hook, switches
 
 # Where each kind of matmul has its first matrix, after any addend.
-_MATMULS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::addmm_": 1, "aten::baddbmm": 1}
+_MATMULS = {
+    "mkldnn::_linear_pointwise": 0,
+    "aten::mm": 0,
+    "aten::bmm": 0,
+    "aten::addmm": 1,
+    "aten::addmm_": 1,
+    "aten::baddbmm": 1,
+}
 
 
 class Footprint(NamedTuple):
@@ -72,7 +79,8 @@ def footprint(function: Callable[..., Any], *args: Any) -> Footprint:
 
 def _matmul_flops(event: Any) -> int:
     a, b = event.shapes()[_MATMULS[event.name()] :][:2]
-    return 2 * math.prod(a) * b[-1] if b else 0  # a compile's fake tensors have no shapes
+    columns = b[0 if "linear" in event.name() else -1] if b else 0
+    return 2 * math.prod(a) * columns  # a compile's fake tensors have no shapes
 
 
 def kernels_run(function: Callable[..., Any], *args: Any) -> list[str]:

@@ -122,6 +122,15 @@ def is_saved_by_stock(node: Node) -> bool:
     return bool(stock and stock.partition and node.name in stock.saved)
 
 
+def is_recomputed_by_stock(node: Node) -> bool:
+    """As under a checkpoint or a memory budget."""
+    stock = _current.get()
+    return bool(stock and stock.partition) and any(
+        own.name == node.name and own.op == "call_function"
+        for own in stock.graphs[1].graph.nodes  # type: ignore[union-attr]
+    )
+
+
 def _untag_tuples(graph: Graph) -> None:
     """The partitioner cannot save a tuple, nor recompute an item without the tuple."""
     for node in graph.nodes:

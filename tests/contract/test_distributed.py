@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import math
+import warnings
 from functools import partial
 
 import torch
@@ -10,11 +12,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.trainer_pt_utils import LabelSmoother
 
 import fastops
 from fastops._tools.profiling import kernels_run
 
+from ..conftest import needs_gpu
 from ..helpers import assert_same
+from ..models import MODELS, VOCABULARY
 from .ops import OPS, map_tensors, tensors, values
 
 
@@ -61,6 +67,100 @@ def _data_parallel_training(mesh):
         gradients = fastops.compare(model, batches[1, dist.get_rank()]).gradients
         assert gradients.largest < 1e-5 < gradients.scale
         assert_same([(id(p), _whole(p.grad)) for p in model.parameters()], before)
+
+
+def _fused_heads(mesh):
+    """The loss is the model's own, or is made outside it, as the Trainer's label smoother does."""
+    batches = torch.randint(3, VOCABULARY, (2, 2, 3, 9))  # steps, ranks, sequences, tokens
+
+    def loss_of(model, tokens, smooths):
+        if smooths:
+            return LabelSmoother()(model(input_ids=tokens), tokens, shift_labels=True)
+        return model(input_ids=tokens, labels=tokens).loss
+
+    def shard(model):
+        for part in (model.model.layers[0], [model.lm_head, model.model.embed_tokens], model):
+            fully_shard(part, mesh=mesh)
+        return model
+
+    replicate = partial(nn.parallel.DistributedDataParallel, find_unused_parameters=True)
+    warnings.filterwarnings("error", "fastops.fuse_head")
+    for wrap, smooths in itertools.product((replicate, shard), (False, True)):
+        alone = MODELS["Gemma 2"]()
+        model = wrap(fastops.fuse_head(copy.deepcopy(alone)))
+        for step in batches:
+            (sum(loss_of(alone, tokens, smooths) for tokens in step) / 2).backward()
+            loss = loss_of(model, step[dist.get_rank()], smooths)
+            assert "fastops::_head_stats" in kernels_run(loss.backward) or not smooths
+            torch.testing.assert_close(
+                [_whole(p.grad) for p in model.parameters()], [p.grad for p in alone.parameters()]
+            )
+
+
+def _heads_sharded_by_classes(mesh):
+    """Unevenly, and with no collective larger than the input's gradient."""
+    x, matrix, bias, teacher_x, teacher_matrix = (
+        torch.randn(shape, dtype=torch.float64, device=mesh.device_type, requires_grad=True)
+        for shape in [(2, 3, 4), (37, 4), (37,), (2, 3, 5), (37, 5)]
+    )
+    target = torch.tensor([[0, 36, -100], [18, 19, 7]], device=mesh.device_type)
+    masked = bias.detach().masked_fill(torch.arange(37, device=x.device) > 18, -math.inf)
+
+    def token_stats(x, matrix, bias, target):
+        *floats, argmax = fastops.linear_token_stats(
+            x, matrix, target, linear_bias=bias, temperature=0.7, softcap=3.0
+        )
+        return floats[0] + 2 * floats[1] + 3 * floats[2] + argmax
+
+    def entropy(x, matrix, bias):
+        return fastops.linear_token_stats(x, matrix, target % 9, linear_bias=bias).entropy
+
+    def loss(x, matrix, bias, target, weight, **options):
+        return fastops.linear_cross_entropy(
+            x, matrix, target, linear_bias=bias, weight=weight, **options
+        )
+
+    for of_x in (Replicate(), Shard(0)):
+        places = [of_x, Shard(0), Shard(0)]
+        _check_sharded(mesh, token_stats, (x, matrix, bias, target), places)
+        _check_sharded(mesh, entropy, (x, matrix, masked), places)
+        for rest in [
+            (target, None),
+            (target, bias.detach().abs()),
+            ((x @ matrix.T).detach().cos(), None),
+        ]:
+            _check_sharded(mesh, loss, (x, matrix, bias, *rest), places, label_smoothing=0.1)
+        for beta in (0.0, 0.3, 1.0):
+            layers = x, matrix, teacher_x, teacher_matrix
+            _check_sharded(
+                mesh,
+                fastops.linear_divergence,
+                layers,
+                [of_x, Shard(0)] * 2,
+                beta=beta,
+                temperature=2.0,
+            )
+
+    sharded = distribute_tensor(matrix.detach(), mesh, [Shard(0)]).requires_grad_()
+    with _Collectives() as sent:
+        fastops.linear_token_stats(x, sharded, target).entropy.full_tensor().sum().backward()
+        fastops.linear_cross_entropy(x, sharded, target).full_tensor().backward()
+    assert sharded.grad.placements == (Shard(0),)
+    assert max(sent.sizes, default=0) <= x.numel()
+    assert sent.sizes or mesh.size() == 1
+
+
+class _Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if op.namespace == "_c10d_functional" and "all_" in op.name():
+            self.sizes.append(args[0].numel())
+        return op(*args, **kwargs or {})
 
 
 def _check_sharded(mesh, function, args, placements, **keywords):
@@ -120,5 +220,20 @@ def _run(rank, store, checks):
 
 def test_ddp_fsdp_and_dtensors(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    checks = _every_function_on_dtensors, _data_parallel_training
+    checks = (
+        _every_function_on_dtensors,
+        _heads_sharded_by_classes,
+        _data_parallel_training,
+        _fused_heads,
+    )
     torch.multiprocessing.spawn(_run, (tmp_path / "store", checks), nprocs=2)
+
+
+@needs_gpu
+def test_a_sharded_head_under_nccl(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", f"file://{tmp_path / 'store'}", rank=0, world_size=1)
+    try:
+        _heads_sharded_by_classes(dist.device_mesh.init_device_mesh("cuda", (1,)))
+    finally:
+        dist.destroy_process_group()

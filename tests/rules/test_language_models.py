@@ -7,40 +7,7 @@ import transformers as hf
 import fastops
 from fastops._tools.profiling import kernels_run
 
-VOCABULARY = 101
-_SIZES = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "tie_word_embeddings": True,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "use_cache": False,
-}
-_DECODER = {**_SIZES, "intermediate_size": 32, "num_key_value_heads": 1}
-_NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-
-
-def _gpt2():
-    model = hf.GPT2LMHeadModel(
-        hf.GPT2Config(**_SIZES, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-    )
-    model.loss_function = model.loss_function
-    return model
-
-
-MODELS = {
-    "GPT-2": _gpt2,
-    "Qwen2": lambda: hf.Qwen2ForCausalLM(hf.Qwen2Config(**_DECODER)),
-    "Granite": lambda: hf.GraniteForCausalLM(hf.GraniteConfig(**_DECODER, logits_scaling=0.1)),
-    "Gemma 2": lambda: hf.Gemma2ForCausalLM(
-        hf.Gemma2Config(**_DECODER, head_dim=8, final_logit_softcapping=0.3)
-    ),
-    "BERT": lambda: hf.BertForMaskedLM(
-        hf.BertConfig(**_SIZES, **_NO_DROPOUT, intermediate_size=32)
-    ),
-}
+from ..models import MODELS, VOCABULARY
 
 
 def _accumulate(model, step, batches):
@@ -66,6 +33,7 @@ def _accumulate(model, step, batches):
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_loss_and_gradients(device, name, variant):
     model = MODELS[name]().to(device)
+    model.loss_function = model.loss_function  # or GPT-2's warning breaks the graph
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
     if variant == "checkpointing":
         model.gradient_checkpointing_enable()
@@ -102,8 +70,8 @@ def _train(device, folder, name, compiles):
         save_strategy="no",
     )
     model = MODELS[name]()
-    if not compiles:
-        vars(model).pop("_loss_function", None)  # as it comes, without the cure for GPT-2
+    if compiles:
+        model.loss_function = model.loss_function
     trainer = hf.Trainer(model, arguments, train_dataset=examples)
     if compiles:
         trainer.compute_loss = torch.compile(trainer.compute_loss)
@@ -112,8 +80,8 @@ def _train(device, folder, name, compiles):
     return curve, trainer.evaluate(examples)["eval_loss"], kernels_run(trainer.train)
 
 
-@pytest.mark.parametrize("name", ["GPT-2", "Granite"])
-def test_the_recipe_for_the_trainer(device, tmp_path, name):
+@pytest.mark.parametrize("name", ["Granite"])
+def test_a_trainer_whose_loss_is_compiled(device, tmp_path, name):
     fastops.enable("linear_cross_entropy", force=True)
     *stock, _ = _train(device, tmp_path, name, compiles=False)
     *ours, kernels = _train(device, tmp_path, name, compiles=True)

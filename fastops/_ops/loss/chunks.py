@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import _gpu
+from ... import _compat, _gpu
 from ..._imports import when_imported
 from ..core.arguments import opmath_dtype
 from ..core.registry import define_composite
@@ -93,10 +93,17 @@ class _Layer:
             matrix = F.pad(matrix, (0, 0, 0, padding))
             bias = None if bias is None else F.pad(bias, (0, padding))
         self.matrix, self._bias = matrix, bias
-        self.buffer = matrix.new_empty(rows, matrix.size(0))
+        # MKL takes up to twice as long as oneDNN on a few rows, and a weight that is transposed.
+        has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+        is_plain = matrix.is_cpu and matrix.dtype == torch.float32 and matrix.is_contiguous()
+        self._uses_onednn = has_onednn and is_plain and matrix.size(1) > 0
+        self._buffer = matrix.new_empty(0 if self._uses_onednn else rows, matrix.size(0))
 
     def __call__(self, x: Tensor) -> Tensor:
-        logits = self.buffer[: x.size(0)]
+        if self._uses_onednn:
+            bias = None if self._bias is None else self._bias.contiguous()
+            return _compat.onednn_linear(x.contiguous(), self.matrix, bias)
+        logits = self._buffer[: x.size(0)]
         if self._bias is None:
             return torch.mm(x, self.matrix.T, out=logits)
         return torch.addmm(self._bias, x, self.matrix.T, out=logits)
@@ -152,6 +159,7 @@ def _run_chunks(
     for first in range(0, count, max(plan.rows, 1)):
         span = slice(first, first + plan.rows)
         chunk, length = rows(span), min(trained - first, plan.rows)
+        logits = other = grads = None  # makes room
         logits = student(chunk.x)
         other = teacher(chunk.other) if teacher else chunk.other
         wanted = names, chunk.picks, table[:, span], argmax[span] if finds_argmax else None, True

@@ -24,7 +24,7 @@ _FEWEST_CLASSES = {"cpu": 512, "cuda": 4096}
 # Logits that would take more of the device's memory than this are made again in the backward.
 _LARGE_SHARE = 1 / 8
 # On the CPU they are also made again if that leaves this share of the gain.
-_GAIN_LEFT = 1 / 2
+_GAIN_LEFT = 1 / 4
 
 
 def _times(plan: Plan, growth: int) -> tuple[float, float, float]:

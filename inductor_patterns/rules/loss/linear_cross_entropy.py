@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ...core import nodes, reasons
+from ...core import nodes, reasons, saved
 from ...core.compat import Match
 from ...core.nodes import aten, fastops, value
 from ...core.reasons import Invalid
@@ -21,7 +21,6 @@ RULE = Rule(order=10, example=lambda x, index: F.cross_entropy(F.linear(x, x.cos
 
 _HEAD = fastops._head_stats.default
 _NO_GRADIENTS = "", None, None, [False] * 3
-_RECOMPUTED = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def _operands(builder: Builder, layers: list[Layer]) -> tuple[object, ...]:
@@ -82,8 +81,8 @@ def _propose(match: Match) -> Proposal | None:
 
     plan, (layer, uses) = found
     layers = [layer, *filter(None, [_layers.read_teacher(plan)])]
-    # A checkpoint asks that nothing large be held, and has stock make the logits again too.
-    is_checkpointed = layer.product.meta.get("recompute") in _RECOMPUTED
+    # A checkpoint or a budget asks that nothing large be held, and stock too makes the logits again.
+    is_checkpointed = bool(uses) and saved.is_recomputed_by_stock(layer.product)
     is_frozen = all(use.of == 0 for use in uses)
     factor = _plan.late_factor(plan, is_frozen) if uses and not is_checkpointed else None
     if uses and not factor and layer.product.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:

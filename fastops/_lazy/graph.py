@@ -1,0 +1,153 @@
+"""The autograd nodes of lazy logits: their layer, each step after it, and a loss.
+
+The nodes are where stock's would be, so hooks, DDP and FSDP find what they expect. Each takes a
+`Deferred` gradient and passes one on, or takes a real one and does what stock's node would.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .tensor import Deferred, is_unread, values_of
+
+# Copies of the layer's input, weight and bias. They are the leaves of a fused loss's own graph.
+Layer = Sequence[Any]
+
+
+@dataclass
+class Call:
+    """One call of the layer."""
+
+    give_up: Callable[[str], None]
+    reader: str | None = None  # the first that needed the logits, with gradients on
+
+    def note(self, reader: str) -> None:
+        self.reader = self.reader or reader
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How stock makes some logits. It holds no tensor, so that a node frees all with its saved ones."""
+
+    call: Call
+    like: Tensor  # on the meta device
+    steps: tuple[Callable[[Tensor], Tensor], ...] = ()
+
+    def compute(self, layer: Layer) -> Tensor:
+        with torch.no_grad(), torch.autocast(layer[0].device.type, enabled=False):
+            logits = F.linear(*layer)
+            for step in self.steps:
+                logits = step(logits)
+        return logits
+
+    def pull_back(self, layer: Layer, function: Callable[[Tensor], Any], grads: Any) -> Tensor:
+        """The gradient of these logits, given those of some function of them."""
+        # This turns autograd on even below it, where an op may ask for the gradient's values.
+        with torch.inference_mode(False):
+            results = function(logits := self.compute(layer).requires_grad_())
+            results = results if isinstance(results, tuple) else (results,)
+            return torch.autograd.grad(results, logits, [*map(values_of, grads)])[0]
+
+    def deferred(
+        self, layer: Layer, function: Any, grads: Any, of_layer: Sequence[Any]
+    ) -> Deferred:
+        return Deferred.of(
+            self.like,
+            layer[0].device,
+            lambda: self.pull_back(layer, function, grads),
+            self.call,
+            of_layer,
+        )
+
+
+class OfLayer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Callable[[], Tensor], call: Call, layer: Layer, *_: Any
+    ) -> Tensor:
+        ctx.call = call
+        ctx.save_for_backward(*layer[:2])
+        ctx.set_materialize_grads(False)
+        return logits()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
+        (x, weight), needs_grad = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        if grad is None or is_unread(grad, ctx.call):
+            return None, None, None, *([None] * 3 if grad is None else grad.of_layer)
+        ctx.call.give_up(ctx.call.reader or "a hook or an autograd function")
+        rows = (grad := values_of(grad)).reshape(-1, grad.size(-1))
+        formulas = (
+            lambda: grad @ weight,
+            lambda: rows.T @ x.reshape(len(rows), -1),
+            lambda: rows.sum(0),
+        )
+        return (
+            None,
+            None,
+            None,
+            *(f() if needs else None for f, needs in zip(formulas, needs_grad, strict=True)),
+        )
+
+
+class OfStep(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Callable[[], Tensor], before: Recipe, step: Any, layer: Layer, _: Tensor
+    ) -> Tensor:
+        ctx.before, ctx.step = before, step
+        ctx.save_for_backward(*layer)
+        ctx.set_materialize_grads(False)
+        return logits()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
+        if grad is None:
+            gradient = None
+        elif is_unread(grad, ctx.before.call):
+            gradient = ctx.before.deferred(ctx.saved_tensors, ctx.step, [grad], grad.of_layer)
+        else:
+            gradient = ctx.before.pull_back(ctx.saved_tensors, ctx.step, [grad])
+        return None, None, None, None, gradient
+
+
+class OfLoss(torch.autograd.Function):
+    """`results` are a fused op's, of the layer's copies. `function` gives the same from logits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, results: Sequence[Tensor], recipe: Recipe, function: Any, layer: Layer, _: Tensor
+    ) -> Any:
+        ctx.recipe, ctx.function = recipe, function
+        ctx.save_for_backward(*layer, *results)
+        return tuple(result.detach().clone() for result in results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        layer, results = (saved := ctx.saved_tensors)[:3], saved[3:]
+        leaves = [t for t in layer if t is not None and t.requires_grad]
+        # The inner graph goes with this node's saved tensors.
+        found = iter(torch.autograd.grad(results, leaves, grads, retain_graph=True))
+        of_layer = [next(found) if t is not None and t.requires_grad else None for t in layer]
+        gradient = ctx.recipe.deferred(layer, ctx.function, grads, of_layer)
+        return None, None, None, None, gradient
+
+
+class Computed(torch.autograd.Function):
+    """A plain tensor with the values of a lazy one."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Any) -> Tensor:
+        return logits.values_.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
