@@ -2,8 +2,10 @@
 
 import numpy as np
 import torch
+import triton.language as tl
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fastops._ops.index import segment
 from fastops._triton import launcher
@@ -33,27 +35,35 @@ def _check_addresses(monkeypatch):
     launch, spans = interpreter.GridExecutor.__call__, []
 
     def launch_with_spans(executor, *args, **kwargs):
-        storages = (
-            arg.untyped_storage() for arg in tree_leaves(args) if isinstance(arg, torch.Tensor)
-        )
+        given = (a.base if isinstance(a, TensorDescriptor) else a for a in tree_leaves(args))
+        storages = (arg.untyped_storage() for arg in given if isinstance(arg, torch.Tensor))
         spans[:] = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
         return launch(executor, *args, **kwargs)
 
     def guard(name, mask_at):
         access = getattr(interpreter.InterpreterBuilder, name)
 
-        def guarded(builder, *args):
+        def guarded(builder, *args, **options):
             addresses = args[0].data[np.asarray(args[mask_at].data, bool)]
             if addresses.size:
                 first, last = int(addresses.min()), int(addresses.max())
                 assert any(begin <= first and last < end for begin, end in spans), "out of bounds"
-            return access(builder, *args)
+            return access(builder, *args, **options)
 
         monkeypatch.setattr(interpreter.InterpreterBuilder, name, guarded)
 
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_with_spans)
     guard("create_masked_load", mask_at=1)
     guard("create_masked_store", mask_at=2)
+
+
+def _add_through_descriptors(monkeypatch):
+    """The interpreter lacks that."""
+
+    def atomic_add(descriptor, offsets, value, **_):
+        descriptor.store(offsets, descriptor.load(offsets) + value)
+
+    monkeypatch.setattr(tl.core.tensor_descriptor_base, "atomic_add", atomic_add)
 
 
 def _use_fewer_programs(monkeypatch):
@@ -76,5 +86,6 @@ def _use_fewer_programs(monkeypatch):
 def set_up(monkeypatch):
     _patch_the_language_once_a_launch(monkeypatch)
     _check_addresses(monkeypatch)
+    _add_through_descriptors(monkeypatch)
     _use_fewer_programs(monkeypatch)
     monkeypatch.setattr(segment, "_WIDEST_UNSORTED", 0)  # a GPU always sorts

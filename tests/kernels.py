@@ -13,7 +13,10 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver, jit
 
+from fastops._ops.loss import chunks
+from fastops._ops.loss.stats import Numbers
 from fastops._triton import launcher
+from fastops._triton.logits import head as own_head
 from fastops._triton.ops import bias, index, loss, norm, softmax
 
 f32, bf16, f16 = torch.float32, torch.bfloat16, torch.float16
@@ -62,6 +65,30 @@ def logits(x, names, grad_names, cap=0.0, reduces=True):
     wanted = names, labels, stats, ints(rows), reduces
     loss.logit_pass_(*common, *wanted, grad_names, grads, labels, x, True)
 
+
+def head(width, names, needs_grad, rows=1024, sum_dtype=bf16):
+    """On Hopper alone."""
+    x, labels = floats(rows, width, dtype=bf16), ints(1, rows)
+    given = chunks._Rows(
+        x, None, None, floats(rows, dtype=torch.bool), labels, floats(1, rows), labels
+    )
+    layers = [floats(5001, width, dtype=bf16), floats(5001, dtype=bf16)], []
+    options = Numbers(), None, names, False, "log_prob", needs_grad
+    results = floats(len(names.split()), rows), ints(0)
+    with mock.patch.object(
+        own_head.index, "index_to_csr", lambda i, n, *_: (ints(n + 1), torch.arange(len(i)))
+    ):
+        own_head.run(given, layers, chunks._Plan(512, sum_dtype), *results, *options)
+
+
+HOPPER_CALLS = {
+    "matmuls, exps": lambda: head(896, "log_prob", [True, True, False]),
+    "matmuls, exps alone": lambda: head(768, "log_prob", [False] * 3),
+    "matmuls, logits": lambda: head(2048, "log_prob entropy", [True] * 3),
+    "matmuls, many chunks": lambda: [
+        head(n, "log_prob", [False, True, False], sum_dtype=f32) for n in (896, 1024)
+    ],
+}
 
 _OF_TEACHER = "log_prob entropy sum_log_probs soft_entropy kl reverse_kl mixture_kl"
 
@@ -141,7 +168,7 @@ def describe(kernel):
 
 if __name__ == "__main__":
     found = {}
-    for name, call in CALLS.items():
+    for name, call in (HOPPER_CALLS if sys.argv[1] == "90" else CALLS).items():
         with pretending(int(sys.argv[1]), launches := []):
             call()
         found[name] = [*map(describe, launches)]

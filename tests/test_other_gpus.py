@@ -79,3 +79,13 @@ def test_other_gpus_get_torchs_ops():
     assert not any("fastops" in target for target in targets)
     chained = passes.chained_passes(switches.settings(), [x])
     assert chained["joint_custom_post_pass"].settings.gpu_lacks_kernels
+
+
+@pytest.mark.slow
+def test_the_matmuls_fit_in_hoppers_shared_memory():
+    calls = json.loads(run_python("-m", "tests.kernels", 90, TRITON_INTERPRET="0").stdout)
+    shared = {
+        kernel["name"]: kernel["shared"] for launches in calls.values() for kernel in launches
+    }
+    assert {"_multiply_logits", "_multiply_exps", "_multiply_for_input"} < shared.keys()
+    assert max(kernel["shared"] for launches in calls.values() for kernel in launches) <= 227 << 10

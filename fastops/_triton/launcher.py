@@ -101,10 +101,12 @@ class Launch:
         pdl: bool = False,
         asserts: bool = False,
         fuses: bool = True,
+        stages: int = 3,
     ) -> None:
         self._kernel = kernel
         # The error bounds count on fused multiply-adds, which Triton 3.10 does not make by default.
         self._options = {"num_warps": warps, "launch_pdl": pdl, "enable_fp_fusion": fuses}
+        self._options["num_stages"] = stages
         if asserts:
             # Without `debug` Triton drops assertions. With it, it would add its own to every sum.
             self._options |= {"debug": True, "sanitize_overflow": False}

@@ -217,19 +217,47 @@ def _run_every_row(rows: _Rows, layers: Any, *args: Any) -> list[Tensor]:
     return _run_chunks(rows, rows.x.size(0) * any(needs_grad), layers, *args)
 
 
+def _has_own_matmuls(x: Tensor) -> bool:
+    """They are tuned for Hopper. Small heads are not worth their launches."""
+    is_hopper = x.is_cuda and _gpu.capability(x.get_device())[0] == 9
+    return is_hopper and x.dtype == torch.bfloat16 and x.size(0) >= _LEAST["cuda"][0]
+
+
+def _can_count_on_device(rows: _Rows, layers: Any) -> bool:
+    if not _has_own_matmuls(rows.x) or (rows.other is not None and not layers[1]):
+        return False
+    from ..._triton.logits import head
+
+    weights = [layer[0] for layer in layers if layer]
+    return all(head.fits(weight) and weight.dtype == rows.x.dtype for weight in weights)
+
+
+def _run_counting_on_device(rows: _Rows, layers: Any, *args: Any) -> list[Tensor]:
+    from ..._triton.logits import head
+
+    _, _, names, finds_argmax, _, needs_grad = args
+    plan = _plan(rows.x, rows.x.size(0), layers[0][0].size(0), needs_grad[1])
+    return head.run(rows, layers, plan, *empty_stats(rows.x, names, finds_argmax), *args)
+
+
 def _run(layer: list[Tensor], other: list[Tensor], *args: Any) -> tuple[Tensor, ...]:
     numbers, factors, share, live, names, picks, finds_argmax, *of_gradient = args
     grad_names, grads, spikes, needs_grad = of_gradient
-    x, scale = layer[0], None
+    x, layers, scale = layer[0], (layer[1:], other[1:]), None
     given = as_rows(other[0], x.size(0)) if len(other) == 1 else next(iter(other), None)
     rows = _Rows(x, given, share, live, picks, grads, spikes)
     if x.dtype == torch.float16 and any(needs_grad) and x.size(0):
         scale = _float16_scale(rows, grad_names, layer[1].size(0), Numbers(*numbers), factors)
         rows = rows._replace(grads=grads * scale)
-    # Only on the CPU can rows be counted without a wait.
-    run = _run_some_rows if x.is_cpu else _run_every_row
+    run = (
+        _run_counting_on_device
+        if _can_count_on_device(rows, layers)
+        else _run_some_rows
+        if x.is_cpu
+        else _run_every_row
+    )
     options = numbers, factors, names, finds_argmax, grad_names, needs_grad
-    results = run(rows, (layer[1:], other[1:]), *options)
+    results = run(rows, layers, *options)
     for gradient in results[2:] if scale is not None else ():
         gradient.div_(scale)
     return tuple(results)

@@ -67,7 +67,8 @@ _LOGITS = f"Tensor? other, SymInt classes, {ROWS}"
 GRADS = "str grad_names, Tensor? grads, Tensor? spikes"
 
 # It fills `stats` and any `argmax` if it `reduces`, and else may read `stats`. It writes the gradient
-# to any `out`, which may be `x`. Only if it `zeroes` need it write the rows that have none.
+# to any `out`, which may be `x`. Unless it `zeroes`, the rows with a gradient come first, and it
+# need not write those long after them.
 logit_pass_ = define_kernel(
     "loss",
     f"_logit_pass_(Tensor x, {_LOGITS}, str names, Tensor? picks, Tensor(a!) stats, "

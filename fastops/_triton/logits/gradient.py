@@ -61,7 +61,7 @@ def _of_soft(gaps, other, stats, grads, of_s, share, row, K: tl.constexpr):
     if has(K.GRADS, "reverse_kl"):
         gradient += weighted(probs, logs - teacher_logs) * _grad(grads, "reverse_kl", K)
     if has(K.GRADS, "mixture_kl"):
-        ratios = logs - log_mixture(probs, teacher_probs, share)
+        ratios = logs - log_mixture(probs, teacher_probs, share, K)
         gradient += weighted(probs, ratios) * _grad(grads, "mixture_kl", K)
     return gradient
 
@@ -103,7 +103,7 @@ def write_gradient(out, row, stats, grads, spikes, share, K: tl.constexpr):
     """`out` and `spikes` count from the row's `head`."""
     of_p, of_s = _of_probs(stats, grads, row, K)
     terms = (stats, grads, spikes, of_p, of_s, share)
-    for step in tl.range(steps(row, K), num_stages=K.STAGES):
+    for step in range(steps(row, K)):
         # What was read last is the likeliest to be in cache still.
         turn = step if has(K.NEEDS, "mixture_kl") or not K.REDUCES else steps(row, K) - 1 - step
         position, mask = body_tile(row, turn, K)

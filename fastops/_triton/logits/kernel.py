@@ -6,10 +6,12 @@ import triton.language as tl
 from ..checks import assert_in_range
 from ..launcher import wait_for_previous_kernel
 from .gradient import write_gradient, write_zeros
+from .matmul import DEPTH
 from .reduce import Stats, reduce_row
 from .rows import Row, classes_before, has, length, nth, place, start, to_keys
 
 _FIELDS = tl.constexpr(" ".join(Stats._fields))
+_DEPTH = tl.constexpr(DEPTH)
 _TABLES = ["live", "share", "factors", "picks", "stats", "argmax", "grads", "spikes"]
 _STRIDES = ["picks_stride", "stats_stride", "grads_stride", "spikes_stride"]
 
@@ -23,6 +25,17 @@ def _labels(table, stride, LINES: tl.constexpr, is_live, classes):
         are_in_range &= (label >= 0) & (label < classes)
         labels += (tl.minimum(tl.maximum(label, 0), classes - 1).to(tl.int32),)
     return labels, are_in_range
+
+
+@triton.jit
+def _is_read(grads, stride, live, at, K: tl.constexpr):
+    """By a matmul over sorted rows, which takes a first step and stops after the last that trains."""
+    first = at // _DEPTH * _DEPTH
+    is_live = tl.full((), True, tl.int1) if live is None else tl.load(live + first) != 0
+    is_read = first == 0
+    for i in tl.static_range(length(K.GRADS)):
+        is_read |= tl.load(grads + first + i * stride, is_live, 0.0) != 0
+    return is_read
 
 
 @triton.jit
@@ -114,7 +127,7 @@ def pass_over_logits(
             tl.store(argmax + at, 0)
 
     if out is not None:
-        if K.ZEROES and not trains:
+        if not trains and (K.ZEROES or _is_read(grads, grads_stride, live, at, K)):
             write_zeros(out, row, K)
         for begin in range(classes, columns, K.LANES):
             column = begin + tl.arange(0, K.LANES)

@@ -27,12 +27,7 @@ _OF_TEACHER = {
 }
 _OF_SOFT = {"soft_log_sum", "soft_entropy", *_OF_WEIGHTS, *_OF_TEACHER}
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
-
-
-def _tile(vectors: int, passes: int, operands: int) -> tuple[int, int, int]:
-    """Lanes, warps and pipeline stages."""
-    lanes = min(max(next_power_of_2(cdiv(vectors, 4)), WARP), 1024 if passes > 1 else 512)
-    return lanes, lanes // WARP, 1
+_MOST_LANES = 512  # one for each thread
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -67,14 +62,13 @@ def _plan(
     )
     groups = {"teacher_max": teaches, "weight_sum": weighs, "mixture_kl": needs & _OF_MIXTURE}
     vector = VECTOR_BYTES // dtype.itemsize
-    passes = reduces + bool(out) + bool(reduces and needs & _OF_MIXTURE)
-    lanes, warps, stages = _tile(cdiv(classes, vector), passes, 1 + teaches + weighs)
+    lanes = min(max(next_power_of_2(cdiv(classes, 4 * vector)), WARP), _MOST_LANES)
     kind = Kind(
         MATH=tl.float64 if dtype == torch.float64 else tl.float32,
         PRECISE=dtype.itemsize > 2,
+        QUICK_LOG=dtype == torch.bfloat16,
         LANES=lanes,
         VECTOR=vector,
-        STAGES=stages,
         RAGGED=bool(classes % vector or stride % vector),
         IN_STEP=tuple(
             bool(layout) and classes >= vector and (layout[2] - stride) % vector == 0
@@ -96,7 +90,7 @@ def _plan(
         "out_stride": out[2] if out else 0,
         "K": kind,
     }
-    return launch_with_indices(pass_over_logits, warps, device, arguments)
+    return launch_with_indices(pass_over_logits, lanes // WARP, device, arguments)
 
 
 def _layout(logits: Tensor | None, rows: int) -> Any:

@@ -13,6 +13,7 @@ from ..math import divide, exp, quick_exp
 from .rows import body_tile, ends_tile, has, length, load_keys, steps, to_keys
 
 _INF = tl.constexpr(float("inf"))
+_LN_2 = tl.constexpr(0.6931471805599453)
 _NO_POSITION = tl.constexpr(2**31 - 1)
 
 
@@ -172,11 +173,16 @@ def _argmax(state, row_max, first_nan, row, K: tl.constexpr):
 
 
 @triton.jit
-def log_mixture(probs, teacher_probs, share):
-    tiny = 2.0**-126 if probs.dtype == tl.float32 else 2.0**-1022
-    return tl.log(
-        tl.maximum((1 - share) * probs + share * teacher_probs, tl.full((), tiny, probs.dtype))
-    )
+def log_mixture(probs, teacher_probs, share, K: tl.constexpr):
+    TINY: tl.constexpr = 2.0**-126 if K.MATH == tl.float32 else 2.0**-1022
+    mixed = tl.maximum((1 - share) * probs + share * teacher_probs, tl.full((), TINY, K.MATH))
+    if K.QUICK_LOG:
+        log2 = tl.inline_asm_elementwise(
+            "lg2.approx.ftz.f32 $0, $1;", "=r,r", [mixed], tl.float32, True, 1
+        )
+        return log2 * _LN_2
+    else:
+        return tl.log(mixed)
 
 
 @triton.jit
@@ -185,7 +191,7 @@ def _mixture_terms(sums, row, position, mask, normalisers, share, K: tl.constexp
     logs = (keys - normalisers[0]) * row.scales[1] - normalisers[1]
     teacher_logs = (other - normalisers[2]) * row.scales[2] - normalisers[3]
     probs, teacher_probs = exponential(logs, 1.0, K), exponential(teacher_logs, 1.0, K)
-    mixture = log_mixture(probs, teacher_probs, share)
+    mixture = log_mixture(probs, teacher_probs, share, K)
     return (
         sums[0] + tl.sum(weighted(probs, logs - mixture), 1),
         sums[1] + tl.sum(weighted(teacher_probs, teacher_logs - mixture), 1),
@@ -197,7 +203,7 @@ def _mixture_kls(row, normalisers, share, K: tl.constexpr):
     LANES: tl.constexpr = K.LANES
     sums = (tl.zeros((LANES,), K.MATH), tl.zeros((LANES,), K.MATH))
     # Backwards: what was read last is the likeliest to be in cache still.
-    for step in tl.range(steps(row, K), num_stages=K.STAGES):
+    for step in range(steps(row, K)):
         position, mask = body_tile(row, steps(row, K) - 1 - step, K)
         sums = _mixture_terms(sums, row, position, mask, normalisers, share, K)
     if K.RAGGED:
@@ -221,7 +227,7 @@ def reduce_row(row, share, K: tl.constexpr):
         lowest, lowest, nothing, nothing, nothing, zeros, zeros, zeros, zeros, zeros, nowhere
     )
     EVICT: tl.constexpr = "" if has(K.NEEDS, "mixture_kl") or length(K.GRADS) > 0 else "evict_first"
-    for step in tl.range(steps(row, K), num_stages=K.STAGES):
+    for step in range(steps(row, K)):
         position, mask = body_tile(row, step, K)
         state = _update(state, row, position, mask, EVICT, K)
     if K.RAGGED:

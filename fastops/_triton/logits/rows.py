@@ -20,9 +20,9 @@ class Kind(Constants):
 
     MATH: tl.dtype
     PRECISE: bool  # the logits have more than 16 bits
+    QUICK_LOG: bool  # the hardware's logarithm is far finer than the logits
     LANES: int
     VECTOR: int
-    STAGES: int
     RAGGED: bool  # a row may begin or end inside a vector
     IN_STEP: tuple[bool, ...]  # for x, `other` and `out`: their vectors begin at a row's `head`
     CAPS: tuple[bool, bool]  # of the student and the teacher
