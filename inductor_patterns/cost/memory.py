@@ -73,12 +73,12 @@ def _scratch(node: Node, growth: int) -> int:
     if node.target is fastops._segment_reduce.default and value(node).is_cpu:
         return _copied_indices(args[1], args[5] is not None, growth)
     if node.target is fastops._head_stats.default:  # a quarter of each layer's logits, at most
-        layers = (layer for layer in args[:2] if len(layer) > 1)
+        layers = (layer for layer in (args[:2], args[3:5]) if layer[1])
         sizes = (
             _bytes(value(x), growth)
             * likely_size(value(w).size(0))
             // likely_size(value(w).size(1))
-            for x, w, *_ in layers
+            for x, w in layers
         )
         return sum(sizes) // 4
     if node.target is fastops._scatter_add.default:

@@ -252,6 +252,22 @@ def _spell_linear_cross_entropy(x):
     return x, matrix, _uneven_index(math.prod(x.shape[:-1]), 7, x).view(x.shape[:-1])
 
 
+def _spell_linear_divergence(x):
+    x, matrix, _ = _spell_linear_cross_entropy(x)
+    return x, matrix, x, matrix.flip(0)
+
+
+def _stock_linear_token_stats(x, matrix, target):
+    logits = F.linear(x, matrix).to(torch.promote_types(x.dtype, torch.float32))
+    return _stock_token_log_probs(logits, target).contiguous()
+
+
+def _stock_linear_divergence(*layers):
+    wide = torch.promote_types(layers[0].dtype, torch.float32)
+    s, q = (F.linear(*layer).to(wide).log_softmax(-1) for layer in (layers[:2], layers[2:]))
+    return (q.exp() * (q - s)).sum(-1)
+
+
 def _stock_cross_entropy(x, target):
     # On a strided 16-bit input, torch's autocast would round the log-probabilities.
     wide = x.float() if torch.is_autocast_enabled(x.device.type) and x.itemsize == 2 else x
@@ -282,6 +298,8 @@ def _loss(name, spell, stock, kernel, **traits):
 
 
 _EACH = {"reduction": "none"}
+_OF_HEADS = "_head_stats", "_logit_pass_"
+_OF_STATS = "_head_stats", "_linear_stats", "_logit_pass_"
 
 OPS = [
     Op("softmax", torch.softmax, lambda draw, dim: (draw(), dim), _result_scale),
@@ -374,9 +392,11 @@ OPS = [
         "linear_cross_entropy",
         _spell_linear_cross_entropy,
         _stock_linear_cross_entropy,
-        ("_head_stats", "_logit_pass_"),
+        _OF_HEADS,
         keywords=_EACH,
     ),
+    _loss("linear_token_stats", _spell_linear_cross_entropy, _stock_linear_token_stats, _OF_STATS),
+    _loss("linear_divergence", _spell_linear_divergence, _stock_linear_divergence, _OF_STATS),
 ]
 
 REDUCTIONS = [op for op in OPERATORS if isinstance(op, Reduction)]

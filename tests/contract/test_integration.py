@@ -272,7 +272,7 @@ _FLATTENING = ("embedding_backward", "token_log_probs")
 @pytest.mark.parametrize("layout", ["channels_last", "offset"])
 @pytest.mark.parametrize("dim", [1, 3])
 def test_no_memory_beyond_the_results_and_statistics(op, layout, dim):
-    if op.name == "linear_cross_entropy":
+    if op.name.startswith("linear_"):
         pytest.skip("it holds a chunk of logits, which its own tests bound")
     x, *options = op.sample((4, 20, 8, 4096), dim, device="cuda")
     args = op.spell(LAYOUTS[layout](x), *options)

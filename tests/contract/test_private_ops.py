@@ -20,7 +20,9 @@ def _valid_calls(device):
     index, wide = torch.tensor([0, 2, 2, 1], device=device), torch.float32
     cube, stats, vector = x.view(4, 2, 3), torch.ones(2, 4, device=device), rows[:, 0]
     targets = index, x[0], -100, 0.1, 1.0
-    pair = torch.ones(2, dtype=torch.float64, device=device)
+    logits = x, x.cos(), 6, [1.0] * 7, vector, vector / 2, index > 0
+    names, table = "log_prob mixture_kl", torch.ones(2, 4, device=device)
+    grads = names, table, index[None]
     rowptr, perm = ops._index_to_csr(index, 3, False, None)
     program = "gather 0 0;edge 1;mul 0 1"
     return {
@@ -64,18 +66,22 @@ def _valid_calls(device):
         "_cross_entropy_stats": (x, 1, *targets),
         "_cross_entropy_backward": (x, 1, *targets, stats, vector, vector[0]),
         "_cross_entropy_backward_": (x.clone(), 1, *targets, stats, vector, vector[0]),
-        "_cross_entropy_backward_pointwise": (x, 1, *targets, stats, vector, vector[0]),
-        "_cross_entropy_chunk_": (x.clone(), *targets, 1.0, pair, vector),
-        "_head_stats": (x, x.T @ x, x[0], *targets, 1.0, pair, vector, [True] * 3),
-        "_cross_entropy": (x, index, x[0], 1, -100, 0.1, "mean", wide, 1.0),
-        "_linear_cross_entropy": (
-            *(x, x.T @ x, x[0], index, x[0]),
-            *(-100, 0.1, "mean", wide, 1.0, 1.0, pair),
+        "_logit_pass_": (
+            *(*logits, names, index[None], table.clone(), index.clone(), True),
+            *(*grads, x.clone(), True),
+        ),
+        "_logit_stats": (*logits, names, index[None], True),
+        "_logit_gradient": (*logits, names, table, *grads),
+        "_logit_gradient_": (x.clone(), *logits[1:], names, table, *grads),
+        "_head_stats": (
+            *(x, x.T @ x, x[0], x, x.T @ x, x[1], *logits[3:], names, index[None], True),
+            *(*grads, [True] * 3),
+        ),
+        "_linear_stats": (
+            *(x, x.T @ x, x[0], x, x.T @ x, None, vector / 2, index > 0, index[None]),
+            *(1.0, 2.0, 1.0, names, True),
         ),
         "_copy": (x,),
-        "_fork": (x,),
-        "_reading": (x, x),
-        "_either": (x, x, x, True),
     }
 
 
@@ -86,7 +92,7 @@ def _spoiled(argument):
         yield from (argument.to(dtype) for dtype in (torch.uint8, torch.float16))
         if argument.dim():
             yield from (argument[..., :0], argument[..., :1].expand_as(argument))
-        if not argument.is_floating_point() and argument.is_cpu:  # a GPU would assert
+        if argument.dtype in (torch.int32, torch.int64) and argument.is_cpu:  # a GPU would assert
             yield from (argument + 2**40, argument - 2**40, argument.flip(0))
     elif isinstance(argument, torch.dtype):
         yield from (torch.int8, torch.bool, torch.float64)
@@ -97,7 +103,7 @@ def _spoiled(argument):
         for i, item in enumerate(argument):
             yield from ([*argument[:i], spoiled, *argument[i + 1 :]] for spoiled in _spoiled(item))
     elif isinstance(argument, list):
-        yield from ([], [7] * len(argument), [-7] * len(argument))
+        yield from ([], [7] * len(argument), [-7] * len(argument), [0] * len(argument))
     elif type(argument) is int:
         yield from (-1, -7, 2**40)
 

@@ -16,6 +16,15 @@ from .ops import OPS, every_op, every_op_of_the_cores, map_inputs, tensors
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_id)
 
 
+@pytest.fixture(autouse=True)
+def _few_heads_in_the_interpreter(request):
+    """Their kernel takes one row at a time, which is slow there. tests/ops has its thresholds."""
+    given = getattr(getattr(request.node, "callspec", None), "params", {})
+    is_head = "op" in given and given["op"].name.startswith("linear_")
+    if is_head and given.get("backend") == "interpreter" and "kernel_runs" not in request.node.name:
+        pytest.skip("too slow in the interpreter")
+
+
 def test_every_public_op_is_under_the_contract():
     assert {op.name for op in OPS} == {op.name for op in OPERATORS if op.name[0] != "_"}
 

@@ -27,10 +27,11 @@ def dtype(backend, monkeypatch):
     assert calls
 
 
-def sample(dtype, device, rows=140, width=72, classes=301, spread=1.0):
+def sample(dtype, device, rows=140, width=72, classes=301, spread=1.0, is_full=False):
+    """The interpreter's time goes by the rows that are live."""
     x, matrix = (torch.randn(n, width, device=device).to(dtype) for n in (rows, classes))
     picks = torch.randint(classes, (1, rows), device=device)
-    live = torch.rand(rows, device=device) < 0.8
+    live = torch.rand(rows, device=device) < (0.8 if HAS_GPU or is_full else 0.1)
     grads = torch.randn(1, rows, device=device) * (torch.rand(rows, device=device) < 0.8)
     matrix *= spread / math.sqrt(width)
     return Head(x, matrix, matrix[:, 0], live=live, picks=picks, scale=1.3), grads
@@ -70,6 +71,11 @@ def test_rows_that_are_not_live_reach_nothing(backend, dtype, names):
     assert_same(head.run(*arguments), expected)
     head.live[:] = False
     assert not any(result.any() for result in head.run(*arguments))
+
+
+def test_rows_that_fill_several_chunks(backend, dtype):
+    head, grads = sample(dtype, backend.device, is_full=True)
+    check(head._replace(live=None), grads.masked_fill(grads == 0, 1))
 
 
 def test_targets_far_below_the_largest_logit(backend, dtype):

@@ -9,6 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import fastops
 from fastops._ops.loss import chunks
+from fastops._tools.profiling import kernels_run
 
 from ..conftest import needs_gpu
 from ..helpers import DTYPES, assert_same, dtype_id
@@ -36,6 +37,7 @@ def stock(x, matrix, bias, target, softcap=None, weight=None, **options):
     logits = F.linear(x, matrix, bias).to(torch.promote_types(x.dtype, torch.float32))
     logits = logits if softcap is None else (logits / softcap).tanh() * softcap
     weight = weight if weight is None else weight.to(logits.dtype)
+    target = target.to(logits.dtype) if target.is_floating_point() else target
     return F.cross_entropy(logits, target, weight, **options).to(x.dtype)
 
 
@@ -70,8 +72,9 @@ def test_every_option(backend, dtype, reduction):
     backend.require(dtype)
     if backend.name == "interpreter" and reduction != "mean":
         pytest.skip("too slow, and the kernel is the same")
-    x, matrix, bias, target = sample(300, 24, 131, dtype, backend.device)
-    grad_output = (torch.arange(300).cos() if reduction == "none" else torch.tensor(0.3)).to(x)
+    rows = 9 if backend.name == "interpreter" else 300
+    x, matrix, bias, target = sample(rows, 24, 131, dtype, backend.device)
+    grad_output = (torch.arange(rows).cos() if reduction == "none" else torch.tensor(0.3)).to(x)
     options = {"reduction": reduction, "grad_output": grad_output}
     check((x, matrix, None, target), **options)
     target[::3] = -100
@@ -194,9 +197,11 @@ def _matmuls_and_largest_tensor(function):
     rows = sum(
         math.prod(e.input_shapes[1]) * e.input_shapes[2][1]
         if e.name.startswith("aten::addmm")
+        else math.prod(e.input_shapes[0]) * e.input_shapes[1][0]
+        if "linear" in e.name
         else math.prod(e.input_shapes[0]) * e.input_shapes[1][1] * (e.name == "aten::mm")
         for e in events
-        if e.name in ("aten::mm", "aten::addmm", "aten::addmm_")
+        if e.name in ("aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise")
     )
     return rows, max(math.prod(shape) for e in events for shape in e.input_shapes)
 
@@ -252,10 +257,28 @@ def test_autocast(device, dtype):
     assert max(errors(results, theirs)) < torch.finfo(dtype).eps
 
 
-def test_probability_targets(device):
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_id)
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_probabilities_are_fused(device, dtype, reduction):
+    x, matrix, bias, _ = sample(300, 8, 600, dtype, device)
+    args = x, matrix, bias, torch.rand(300, 600, device=device).softmax(1).to(dtype)
+    assert "fastops::_head_stats" in kernels_run(ours, *args)
+    for options in ({}, {"label_smoothing": 0.1}, {"label_smoothing": 0.1, "weight": bias.abs()}):
+        check(args, reduction=reduction, **options)
+
+    def on_logits(x, matrix, bias, target):
+        return fastops.cross_entropy(F.linear(x, matrix, bias), target, reduction=reduction)
+
+    assert "fastops::_logit_gradient" in kernels_run(with_gradients, on_logits, *args)
+    exact = with_gradients(stock, *args, dtype=torch.float64, reduction=reduction)
+    assert max(errors(with_gradients(on_logits, *args), exact)) < 8 * torch.finfo(dtype).eps
+
+
+def test_probabilities_of_a_wider_dtype_or_that_train(device):
     x, matrix, bias, _ = sample(6, 3, 5, device=device)
-    args = x, matrix, bias, torch.rand(6, 5, device=device)
-    torch.testing.assert_close(with_gradients(ours, *args), with_gradients(stock, *args))
+    args = x, matrix, bias, torch.rand(6, 5, device=device, requires_grad=True)
+    torch.testing.assert_close(*(torch.autograd.grad(f(*args), args[3]) for f in (ours, stock)))
     wide = args[3].double()
     assert ours(*args[:3], wide).dtype == fastops.cross_entropy(args[3], wide).dtype == wide.dtype
 

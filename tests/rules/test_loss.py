@@ -143,7 +143,7 @@ def test_autocast(device, returns_logits):
 
     compiled = check(loss, *head(device), labels(device), eps=BF16_EPS)
     assert losses_in(compiled)[0] == ("_cross_entropy_stats" if returns_logits else "_head_stats")
-    assert f"{losses_in(compiled)[0]}(bfloat16" in compiled.text.replace("([", "(")
+    assert f"{losses_in(compiled)[0]}(bfloat16" in compiled.text
 
 
 def test_returned_logits_stay_whole_and_differentiable(device, caplog):

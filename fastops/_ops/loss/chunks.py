@@ -240,8 +240,9 @@ def _run_counting_on_device(rows: _Rows, layers: Any, *args: Any) -> list[Tensor
     return head.run(rows, layers, plan, *empty_stats(rows.x, names, finds_argmax), *args)
 
 
-def _run(layer: list[Tensor], other: list[Tensor], *args: Any) -> tuple[Tensor, ...]:
-    numbers, factors, share, live, names, picks, finds_argmax, *of_gradient = args
+def _run(*args: Any) -> tuple[Tensor, ...]:
+    layer, other = ([t for t in part if t is not None] for part in (args[:3], args[3:6]))
+    numbers, factors, share, live, names, picks, finds_argmax, *of_gradient = args[6:]
     grad_names, grads, spikes, needs_grad = of_gradient
     x, layers, scale = layer[0], (layer[1:], other[1:]), None
     given = as_rows(other[0], x.size(0)) if len(other) == 1 else next(iter(other), None)
@@ -263,16 +264,17 @@ def _run(layer: list[Tensor], other: list[Tensor], *args: Any) -> tuple[Tensor, 
     return tuple(results)
 
 
-def _fake(layer: list[Tensor], *args: Any) -> tuple[Tensor, ...]:
-    (x, matrix, *_), (names, _, finds_argmax, *_, needs_grad) = layer, args[5:]
+def _fake(x: Tensor, matrix: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    names, _, finds_argmax, *_, needs_grad = args[8:]
     gradients = _empty_gradients(x, matrix, needs_grad, gradient_dtype(x.dtype))
     return *empty_stats(x, names, finds_argmax), *gradients
 
 
-# A layer is an input, a weight, and perhaps a bias. `other` is a teacher's layer, or one tensor as
-# `_logit_pass_` takes it. It gives the table, the argmax, and the layer's gradients that are needed.
+# `other` is the input of a teacher's layer, or without a matrix is as `_logit_pass_` takes it. The op
+# gives the table, the argmax, and those gradients of the first layer that are needed.
 head_stats = define_composite(
-    f"_head_stats(Tensor[] layer, Tensor[] other, {ROWS}, str names, Tensor? picks, "
+    "_head_stats(Tensor x, Tensor matrix, Tensor? bias, Tensor? other, Tensor? other_matrix, "
+    f"Tensor? other_bias, {ROWS}, str names, Tensor? picks, "
     f"bool finds_argmax, {GRADS}, bool[3] needs_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run,
     _fake,
@@ -280,10 +282,9 @@ head_stats = define_composite(
 )
 
 
-def _flops(layer: Sequence[Any], other: Sequence[Any], *args: Any, **_: Any) -> int:
-    (rows, width), (classes, _) = layer[:2]
-    teacher_width = other[0][1] if len(other) > 1 else 0
-    return 2 * rows * classes * (width * (1 + sum(args[-1][:2])) + teacher_width)
+def _flops(x: Sequence[int], matrix: Sequence[int], *args: Any, **_: Any) -> int:
+    teacher_width = args[2][1] if args[2] else 0
+    return 2 * x[0] * matrix[0] * (matrix[1] * (1 + sum(args[-1][:2])) + teacher_width)
 
 
 # Under a memory budget, the partitioner would otherwise take it to be free to run again.

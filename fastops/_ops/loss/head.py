@@ -57,13 +57,14 @@ class Head(NamedTuple):
         needs_grad: Sequence[bool] = (False,) * 3,
     ) -> tuple[Tensor, ...]:
         """The table, the argmax, and the gradients of the layer's three tensors."""
-        layer, other = ([t for t in part if t is not None] for part in (self[:3], self[3:6]))
+        other = self.weights if self.teacher_x is None else self.teacher_x
+        layers = *self[:3], other, self.teacher_matrix, None
         rows = self.numbers, None, self.share, self.live
         picks, spikes = (
             self.picks if "log_prob" in n.split() else None for n in (names, grad_names)
         )
         wanted = names, picks, finds_argmax
-        return head_stats(layer, other, *rows, *wanted, grad_names, grads, spikes, needs_grad)
+        return head_stats(*layers, *rows, *wanted, grad_names, grads, spikes, needs_grad)
 
     def gradients(
         self, names: Sequence[str], grad: Tensor, needs_grad: Sequence[bool]

@@ -1,5 +1,6 @@
 """The benchmark's cases of the loss family. A head's shape is tokens by features by classes."""
 
+import functools
 import importlib.util
 import math
 from collections.abc import Callable
@@ -14,6 +15,8 @@ import fastops
 from .case import Case, Problem
 
 _OTHER_HEADS = "capped_head,head_with_logits,head_with_z_loss,head_with_accuracy"
+_STATISTICS = "linear_token_stats,linear_kl,linear_jensen_shannon"
+_TRL_CHUNK = 32768  # classes, as its trainers choose
 
 CASES = f"""
 core     cpu   cross_entropy_train 512x50257,4x21x256x256 f32 d1
@@ -30,6 +33,8 @@ regimes  cuda  cross_entropy_train 8192x50257 bf16 d1 85% ignored
 regimes  cuda  token_log_probs_train 8192x50257 bf16 d1
 heads    cpu   linear_cross_entropy 1024x256x50257,2048x768x32000 f32 d-1
 heads    cuda  linear_cross_entropy 8192x768x50257,8192x896x151936,8192x4096x128256 bf16 d-1
+heads    cpu   {_STATISTICS} 1024x256x50257 f32 d-1
+heads    cuda  {_STATISTICS} 8192x896x151936 bf16 d-1
 graphs   cpu   {_OTHER_HEADS} 1024x256x50257 f32 d-1
 graphs   cuda  {_OTHER_HEADS} 8192x768x50257 bf16 d-1
 graphs   cpu   upsampled_loss 4x21x256x256 f32 d1
@@ -77,10 +82,10 @@ def _rivals(device: str) -> dict[str, Callable[..., Tensor]]:
 
 
 def _head(title: str, problem: Problem) -> Case:
-    (tokens, width, classes), loss, is_plain = problem.shape, _HEADS[title], _HEADS[title] is _loss
+    (tokens, _, classes), loss, is_plain = problem.shape, _HEADS[title], _HEADS[title] is _loss
 
     def inputs() -> tuple[Tensor, ...]:
-        x, matrix = problem.random(tokens, width), problem.random(classes, width) / math.sqrt(width)
+        x, matrix = _layer(problem)
         target = _targets(problem._replace(shape=(tokens, classes)))
         return x.requires_grad_(), matrix.requires_grad_(), target, torch.ones((), device=x.device)
 
@@ -95,6 +100,59 @@ def _head(title: str, problem: Problem) -> Case:
         wall_time=True,  # some of the rivals wait for the GPU, and so cannot be captured
         rivals=_rivals(problem.device) if is_plain else {},
     )
+
+
+def _layer(problem: Problem) -> tuple[Tensor, Tensor]:
+    tokens, width, classes = problem.shape
+    return problem.random(tokens, width), problem.random(classes, width) / math.sqrt(width)
+
+
+def _of_each_row(problem: Problem, others: Callable[[], Any], *functions: Any) -> Case:
+    """The functions are stock's, ours and TRL's."""
+
+    def inputs() -> tuple[Tensor, ...]:
+        grad = torch.randn(problem.shape[0], device=problem.device)
+        return *(t.requires_grad_() for t in _layer(problem)), *others(), grad
+
+    rivals = {"trl": functions[2]} if importlib.util.find_spec("trl") else {}
+    return Case(inputs, *functions[:2], floor_bytes=0, trains=True, wall_time=True, rivals=rivals)  # type: ignore[misc]
+
+
+def _token_stats(problem: Problem) -> Case:
+    def stock(x: Tensor, matrix: Tensor, target: Tensor) -> Tensor:
+        log_probs = _wide(F.linear(x, matrix)).log_softmax(-1)
+        return log_probs.gather(1, target[:, None])[:, 0] - (log_probs.exp() * log_probs).sum(1)
+
+    def explicit(*args: Tensor) -> Tensor:
+        stats = fastops.linear_token_stats(*args)
+        return stats.log_probs + stats.entropy
+
+    def rival(x: Tensor, matrix: Tensor, target: Tensor) -> Tensor:
+        from trl.kernels import ChunkedLogProbFunction
+
+        options = 1.0, _TRL_CHUNK, None, 1.0, ("entropy",)
+        return torch.add(*ChunkedLogProbFunction.apply(x, matrix, None, target, *options)[:2])
+
+    logits = problem._replace(shape=problem.shape[::2])
+    return _of_each_row(problem, lambda: [_targets(logits)], stock, explicit, rival)
+
+
+def _divergence(problem: Problem, beta: float) -> Case:
+    def stock(*layers: Tensor) -> Tensor:
+        s, q = (_wide(F.linear(*layer)).log_softmax(-1) for layer in (layers[:2], layers[2:]))
+        if not beta:
+            return F.kl_div(s, q, reduction="none", log_target=True).sum(1)
+        m = torch.logaddexp(s + math.log(1 - beta), q + math.log(beta))
+        of_s, of_q = (F.kl_div(m, side, reduction="none", log_target=True) for side in (s, q))
+        return ((1 - beta) * of_s + beta * of_q).sum(1)
+
+    def rival(*layers: Tensor) -> Tensor:
+        from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+        return ChunkedDivergenceFunction.apply(*layers[:2], None, *layers[2:], None, beta)[0]
+
+    explicit = functools.partial(fastops.linear_divergence, beta=beta)
+    return _of_each_row(problem, lambda: _layer(problem), stock, explicit, rival)
 
 
 def _token_log_probs(problem: Problem) -> Case:
@@ -114,6 +172,10 @@ def _token_log_probs(problem: Problem) -> Case:
 def build(title: str, problem: Problem, ignored: str = "0%", *_: str) -> Case:
     if title in _HEADS:
         return _head(title, problem)
+    if title == "linear_token_stats":
+        return _token_stats(problem)
+    if title in ("linear_kl", "linear_jensen_shannon"):
+        return _divergence(problem, 0.0 if title == "linear_kl" else 0.5)
     if title == "token_log_probs_train":
         return _token_log_probs(problem)
     trains, upsamples = title != "cross_entropy", title == "upsampled_loss"

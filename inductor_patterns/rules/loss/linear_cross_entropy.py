@@ -24,8 +24,9 @@ _NO_GRADIENTS = "", None, None, [False] * 3
 
 
 def _operands(builder: Builder, layers: list[Layer]) -> tuple[object, ...]:
-    other = builder.layer(layers[1]) if layers[1:] else [*filter(None, [builder.other()])]
-    return builder.layer(layers[0]), other, *builder.row_options()
+    sides = builder.layer(layers[0]), builder.layer(layers[1]) if layers[1:] else [builder.other()]
+    student, other = ([*side, None, None][:3] for side in sides)
+    return *student, *other, *builder.row_options()
 
 
 def _scaled(builder: Builder, gradient: Node, factor: Poly) -> Node:

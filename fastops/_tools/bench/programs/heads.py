@@ -66,6 +66,16 @@ def _plain(model: Head, tokens: Tensor, mask: Tensor) -> Tensor:
     return _masked_loss(model().float(), tokens, mask)
 
 
+@loss("cross entropy, no row ignored")
+def _every_row(model: Head, tokens: Tensor, mask: Tensor) -> Tensor:
+    return F.cross_entropy(model().float().flatten(0, 1), tokens.flatten())
+
+
+@loss("cross entropy, half ignored")
+def _half_ignored(model: Head, tokens: Tensor, mask: Tensor) -> Tensor:
+    return _masked_loss(model().float(), tokens, tokens % 2 == 0)
+
+
 @loss("cross entropy with metrics")
 def _with_metrics(model: Head, tokens: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
     logits = model().float()
@@ -143,4 +153,4 @@ def _budget(size: Scale) -> Workload:
     return replace(head(_plain, size), autograd_config={"activation_memory_budget": 0.5})
 
 
-program("heads", "wide head")(partial(head, _plain, width=4096, classes=128_256))
+program("heads", "wide head")(partial(head, _every_row, width=4096, classes=128_256))

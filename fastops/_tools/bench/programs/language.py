@@ -15,14 +15,15 @@ def model_loss(model: nn.Module, tokens: Tensor, labels: Tensor) -> Tensor:
     return model(input_ids=tokens, labels=labels, use_cache=False).loss
 
 
-def _transformer(name: str, size: Scale) -> Workload:
+def _transformer(name: str, size: Scale, fuses_head: bool = False) -> Workload:
     """Without dropout, so that gradients can be compared."""
     layers = size({}, {"num_hidden_layers": 1, "vocab_size": 16_001})
     model: Any
     if name == "GPT-2":
         no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
         model, batch = hf.GPT2LMHeadModel(hf.GPT2Config(**no_dropout | layers)), (8, 1024)
-        model.loss_function = model.loss_function  # or a warning breaks the graph
+        if not fuses_head:
+            model.loss_function = model.loss_function  # or a warning breaks the graph
     elif name == "Qwen2":
         sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
         heads = {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True}
@@ -33,11 +34,14 @@ def _transformer(name: str, size: Scale) -> Workload:
     labels = tokens = torch.randint(model.config.vocab_size, size(batch, (4, 128)))
     if name == "BERT":
         labels = tokens.masked_fill(torch.rand(tokens.shape) < 0.85, -100)
-    return Workload(model, model_loss, [(tokens, labels)])
+    return Workload(model, model_loss, [(tokens, labels)], fuses_head=fuses_head)
 
 
 for _name in ("GPT-2", "Qwen2", "BERT"):
     program("models", _name)(partial(_transformer, _name))
+program("models", "GPT-2 as it comes, with fuse_head")(
+    partial(_transformer, "GPT-2", fuses_head=True)
+)
 
 
 class _Experts(nn.Module):

@@ -24,6 +24,7 @@ class Workload:
     batches: Sequence[tuple[Any, ...]]  # with several, sizes are dynamic
     trains: bool = True  # then the first result is the loss
     autocasts: bool = True  # to bfloat16, on a GPU
+    fuses_head: bool = False  # on the side with fastops
     autograd_config: dict[str, Any] = field(default_factory=dict)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .... import _compat
+from ...._lazy.fuse import fuse_head
 from ... import timing
 from ...profiling import Footprint, footprint, own_backend
 from ..measure import Result
@@ -40,6 +41,10 @@ class Variants:
         with torch.device(device):
             self._work = program.build(Scale(device == "cuda"))
         self._work.model.to(device)  # PyTorch Geometric makes some parameters on the CPU
+        self._models = dict.fromkeys((STOCK, OURS), self._work.model)
+        if self._work.fuses_head:
+            shared = {id(parameter): parameter for parameter in self._work.model.parameters()}
+            self._models[OURS] = fuse_head(copy.deepcopy(self._work.model, shared))
         self._program, self._device = program, device
         self._dynamic = len(self._work.batches) > 1 or None
         self._compiled: dict[str, Callable[..., Any]] = {}
@@ -71,7 +76,7 @@ class Variants:
     def _run(self, name: str, batch: tuple[Any, ...]) -> list[Tensor]:
         autocasts = self._work.autocasts and self._device == "cuda"
         forward = torch.autocast(self._device, torch.bfloat16, autocasts)(self._compiled[name])
-        return _step(self._work, forward, self._work.model, *batch)
+        return _step(self._work, forward, self._models[name], *batch)
 
     def _stream(self, name: str, shared: Iterator[Any] | None = None) -> Callable[[], object]:
         batches = shared or itertools.cycle(self._work.batches)
