@@ -1,72 +1,79 @@
-"""Fine-tunes distilgpt2 on Python's reference manual, on the CPU, without and with fastops.
+"""Fine-tunes distilgpt2 on Python's reference manual, without and with `fastops.fuse_head`.
 
-python examples/finetune.py [steps]
+It uses the Trainer, with LoRA and gradient checkpointing. `--bf16` is slow on most CPUs.
 """
 
+import argparse
 import multiprocessing
 import resource
-import statistics
 import sys
-import time
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
+import peft
 import torch
+import transformers
 from torch.profiler import ProfilerActivity, profile
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fastops
 
-MODEL = "distilbert/distilgpt2"
-BATCH, LENGTH = 8, 128
+MODEL, LENGTH = "distilbert/distilgpt2", 128
 
 
 class Run(NamedTuple):
     losses: list[float]
     seconds: float  # for a step
-    peak_mib: int  # of the whole process
+    peak_mib: int  # of the GPU, or else of the whole process
     ran_fastops: bool
 
 
-def train(steps: int, with_fastops: bool) -> Run:
-    if not with_fastops:
-        fastops.disable()
-    torch.manual_seed(0)
-    text = AutoTokenizer.from_pretrained(MODEL)("\n".join(topics.values()), verbose=False)
+def train(options: argparse.Namespace, with_fastops: bool) -> Run:
+    transformers.set_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    text = tokenizer("\n".join(topics.values()), verbose=False)
     passages = torch.tensor(text.input_ids).unfold(0, LENGTH, LENGTH)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False).eval()  # no dropout
-    model.loss_function = model.loss_function  # or GPT-2 logs a warning, which breaks the graph
-    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False)
+    adapters = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
 
-    # It returns the loss alone, so nothing needs the logits.
-    loss_of = torch.compile(lambda tokens: model(input_ids=tokens, labels=tokens).loss)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            use_cpu=not torch.cuda.is_available(),
+            max_steps=options.steps,
+            per_device_train_batch_size=options.batch,
+            learning_rate=3e-3,
+            bf16=options.bf16,
+            gradient_checkpointing=True,
+            logging_steps=1,
+            save_strategy="no",
+        )
+        examples = [{"input_ids": row, "labels": row} for row in passages]
+        model = peft.get_peft_model(model, adapters)
+        trainer = transformers.Trainer(model, arguments, train_dataset=examples)
+        if with_fastops:
+            fastops.fuse_head(trainer)
+        seconds = trainer.train().metrics["train_runtime"] / options.steps
 
-    losses, seconds = [], []
-    for _ in range(steps):
-        tokens = passages[torch.randint(len(passages), (BATCH,))]
-        start = time.perf_counter()
-        loss = loss_of(tokens)
-        loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        seconds.append(time.perf_counter() - start)
-        losses.append(loss.item())
-
-    peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak
     with profile(activities=[ProfilerActivity.CPU], acc_events=True) as recording:
-        loss_of(tokens)
+        model(input_ids=(tokens := passages[:2].to(model.device)), labels=tokens)
     ran_fastops = any(event.name.startswith("fastops::") for event in recording.events())
-    return Run(losses, statistics.median(seconds[1:]), peak_mib, ran_fastops)
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return Run(losses, seconds, peak >> 20, ran_fastops)
 
 
-def main(steps: int) -> None:
-    if steps < 2:
-        sys.exit("It takes at least two steps, since the first one compiles.")
-    runs = []
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", type=int, nargs="?", default=10)
+    parser.add_argument("--batch", type=int, default=8, help="passages in a step")
+    parser.add_argument("--bf16", action="store_true")
+    options, runs = parser.parse_args(), []
     for with_fastops in (False, True):  # each in a process of its own, for its peak memory
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            runs.append(process.submit(train, steps, with_fastops).result())
+            runs.append(process.submit(train, options, with_fastops).result())
     stock, ours = runs
 
     print(f"{'':16}{'stock':>10}{'fastops':>10}")
@@ -76,8 +83,9 @@ def main(steps: int) -> None:
     print(f"{'peak MiB':16}{stock.peak_mib:10}{ours.peak_mib:10}")
     if stock.ran_fastops or not ours.ran_fastops:
         sys.exit("The fastops kernels must run in the second training, and only there.")
-    torch.testing.assert_close(ours.losses, stock.losses, rtol=1e-3, atol=0)
+    rtol = 2**-7 if options.bf16 else 1e-3
+    torch.testing.assert_close(ours.losses, stock.losses, rtol=rtol, atol=0)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 10)
+    main()

@@ -21,7 +21,7 @@ def argument(args: Any, kwargs: Any, position: int, name: str, default: Any = No
 
 @dataclass(frozen=True)
 class Form:
-    """`outer * f(inner * linear(x))`, where f is a tanh or nothing, or `factor` times its log_softmax.
+    """`inner * linear(x)`, perhaps under `outer * tanh`, perhaps under `factor * log_softmax`.
 
     Each method returns None for what it cannot follow.
     """
@@ -82,15 +82,18 @@ class Form:
     def _operands(self) -> tuple[Tensor, Tensor | None, float | None]:
         """The input, the bias and the softcap. A tanh is odd, so its signs move inside."""
         scale = self.inner * (self.outer or 1)
+        x: Any
         x, bias = (
             t if t is None or math.isclose(scale, 1) else t * scale for t in (self.x, self.bias)
         )
-        return x, bias, self.outer and abs(self.outer)  # type: ignore[return-value]
+        return x, bias, self.outer and abs(self.outer)
 
     def statistics(self, names: str, picks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Some that are linear in the log-probabilities, or without names the argmax."""
         x, bias, cap = self._operands()
         head = Head(x, self.weight, bias, picks=picks, slope=1 / (cap or 1), cap=cap or 0.0)
-        return linear_stats(*head, names, not names)
+        table, argmax = linear_stats(*head, names, not names)
+        return table * (self.factor or 1), argmax
 
     def loss(self, function: Any, logits: Tensor, args: Any, kwargs: Any) -> Tensor | None:
         """That which `function`, a cross_entropy or an nll_loss, gives for `logits`."""

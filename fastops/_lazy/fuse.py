@@ -30,7 +30,7 @@ def _fuse(model: nn.Module) -> str | None:
     classes = max((layer.out_features for layer in layers), default=0)
     for layer in (layer for layer in layers if layer.out_features == classes):
         if type(layer).forward is nn.Linear.forward:
-            layer.__class__ = fused_class(type(layer))
+            layer.__class__ = fused_class(type(layer))  # type: ignore[arg-type]
     if not any(isinstance(layer, FusedLinear) and "forward" not in vars(layer) for layer in layers):
         return f"the head is a {type(head).__name__} that does not run the forward of nn.Linear"
     return None
@@ -64,7 +64,8 @@ def fuse_head(model: T) -> T:
     module = model if trainer is None else getattr(trainer, "model", None)
     if not isinstance(module, nn.Module):
         raise TypeError(
-            f"fastops.fuse_head: model must be a module or a Trainer, but is a {type(model).__name__}"
+            "fastops.fuse_head: model must be a module or a Trainer, but is a "
+            f"{type(model).__name__}"
         )
     if getattr(trainer, "model_init", None):
         trainer.model_init = _fusing(trainer.model_init)

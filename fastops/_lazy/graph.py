@@ -32,7 +32,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How stock makes some logits. It holds no tensor, so that a node frees all with its saved ones."""
+    """How stock makes some logits. It holds no data, so a node frees all when it has run."""
 
     call: Call
     like: Tensor  # on the meta device

@@ -77,8 +77,8 @@ def _is_one_graph() -> bool:
     is_one = torch.compiler.is_exporting() or _compat.forbids_graph_breaks()
     if is_one and not torch.compiler.is_exporting():
         warnings.warn(
-            "fastops.fuse_head: under fullgraph=True, logits that the compiled function returns are "
-            "stored; return the loss alone",
+            "fastops.fuse_head: under fullgraph=True, logits that the compiled function returns "
+            "are stored; return the loss alone",
             stacklevel=1,
         )
     return is_one

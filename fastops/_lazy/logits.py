@@ -122,9 +122,9 @@ class LazyLogits(Lazy):
             return _compat.without_subclass(function, args, kwargs)
         if is_own and name in _OF_METADATA and "real_" not in vars(self):
             return _compat.without_subclass(function, args, kwargs)
-        if is_own and not self.is_computed and _is_torchs(function) and "out" not in kwargs:
-            if (result := self._follow(name, function, args, kwargs)) is not None:
-                return result
+        is_lazy = is_own and not self.is_computed and _is_torchs(function) and "out" not in kwargs
+        if is_lazy and (result := self._follow(name, function, args, kwargs)) is not None:
+            return result
 
         def real(logits: LazyLogits) -> Tensor:
             if torch.is_grad_enabled():
@@ -189,7 +189,7 @@ class LazyLogits(Lazy):
         elif name in ("mul", "__mul__", "__rmul__", "neg", "__neg__"):
             found = form.scaled(-1 if "neg" in name else number)
         elif name in ("div", "__truediv__"):
-            found = form.scaled(type(number) in (int, float) and number and 1 / number)  # type: ignore[operator]
+            found = form.scaled(type(number) in (int, float) and number and 1 / number)
         elif name == "tanh":
             found = form.capped()
         else:
@@ -233,7 +233,8 @@ class LazyLogits(Lazy):
         kept = [1 if axis == form.axis else size for axis, size in enumerate(like.shape)]
         if name == "gather":
             return self._gathered(argument(rest, options, 1, "index"), kept, step)
-        if form.factor is None if name != "argmax" else (form.factor or 1) < 0:
+        is_known = (form.factor or 1) > 0 if name == "argmax" else form.factor is not None
+        if not is_known:
             return None
         one = step(torch.zeros([1] * like.dim(), dtype=like.dtype, device=self.device))
         shape = kept if one.dim() == like.dim() else kept[: form.axis] + kept[form.axis + 1 :]
@@ -243,9 +244,7 @@ class LazyLogits(Lazy):
         if self._sums and self._sums[0] == torch.is_grad_enabled():
             sums = self._sums[1]
         else:
-            sums = self._loss(
-                lambda: [form.statistics("sum_log_probs")[0][0] * form.factor], self._summing
-            )
+            sums = self._loss(lambda: [form.statistics("sum_log_probs")[0][0]], self._summing)
         return (sums / (like.size(form.axis) if name == "mean" else 1)).view(shape).to(one.dtype)
 
     @property
@@ -264,9 +263,7 @@ class LazyLogits(Lazy):
             return None
 
         def fused() -> Sequence[Tensor]:
-            picked, sums = (
-                form.statistics("log_prob sum_log_probs", index.reshape(1, -1))[0] * form.factor
-            )
+            picked, sums = form.statistics("log_prob sum_log_probs", index.reshape(1, -1))[0]
             return picked.view(shape).to(dtype, copy=True), sums
 
         # Label smoothing asks for the sums next, and so both take one backward.
@@ -280,7 +277,7 @@ def lazy_linear(
 ) -> Tensor:
     """The logits may be read after an optimizer's step, or after FSDP has freed the weight."""
     trains = torch.is_grad_enabled()
-    layer = [
+    layer: list[Any] = [
         t
         if t is None
         else t.detach().to(copy=not is_copy).requires_grad_(trains and t.requires_grad)

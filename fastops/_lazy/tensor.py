@@ -28,7 +28,6 @@ class Lazy(Tensor):
 
     _compute: Callable[[], Tensor]
 
-    @staticmethod
     def __new__(cls, like: Tensor, device: torch.device, compute: Callable[[], Tensor]) -> Any:
         layout = {"strides": like.stride(), "dtype": like.dtype, "device": device}
         tensor = _compat.make_wrapper_subclass(cls, like.shape, **layout)
@@ -46,7 +45,7 @@ class Lazy(Tensor):
         return "values_" in vars(self)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Below autograd, which has recorded the op already."""
         given = _compat.pytree.tree_map_only(Lazy, lambda t: t.values_, (args, kwargs or {}))
         result = op(*given[0], **given[1])
@@ -84,7 +83,9 @@ class Deferred(Lazy):
         return gradient
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        a: Any
+        b: Any
         a, b = (*args, None, None)[:2]
         is_sum = op is aten.add.Tensor and not kwargs and isinstance(a, Deferred)
         if is_sum and is_unread(a, a.call) and is_unread(b, a.call):

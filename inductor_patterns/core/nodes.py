@@ -92,9 +92,9 @@ def is_backward(node: Node) -> bool:
 def infer_passes(graph: Graph) -> None:
     """Torch leaves no tag on the nodes by which it makes tensors of numbers that vary."""
     for node in graph.nodes:
-        if node.op == "call_function" and "partitioner_tag" not in node.meta:
-            if any(is_backward(n) or is_tangent(n) for n in node.all_input_nodes):
-                node.meta[_INFERRED_TAG] = "is_backward"
+        lacks_tag = node.op == "call_function" and "partitioner_tag" not in node.meta
+        if lacks_tag and any(is_backward(n) or is_tangent(n) for n in node.all_input_nodes):
+            node.meta[_INFERRED_TAG] = "is_backward"
 
 
 def move_to_forward(graph: Graph) -> None:

@@ -46,7 +46,7 @@ def _build(expression: sympy.Expr, call: Call, graph: Graph) -> int | Node:
 
 
 def as_argument(size: Any, call: Call, near: Node) -> int | Node:
-    """For `call`. It is made from the graph's inputs if it can be, so no tensor stays alive for it."""
+    """For `call`. Made from the graph's inputs if it can be, it keeps no tensor alive."""
     if isinstance(size, Node):
         return size
     return _build(size.node.expr, call, near.graph) if isinstance(size, torch.SymInt) else int(size)

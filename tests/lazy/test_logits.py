@@ -25,7 +25,7 @@ def flat(z, t, **options):
 
 
 def both(device, function):
-    """What `function` of the logits and the targets returns, and the gradients, without and with."""
+    """The results of `function(logits, target)` and the gradients, without and with fusing."""
     head, x = nn.Linear(H, V, device=device), torch.randn(B, T, H, device=device)
     target, found = torch.randint(V, (B, T), device=device), []
     for layer in (head, fastops.fuse_head(copy.deepcopy(head))):

@@ -20,7 +20,7 @@ def dtype(backend, monkeypatch):
     from fastops._triton.logits import head
 
     calls, run = [], head.run
-    monkeypatch.setattr(chunks, "_has_own_matmuls", lambda x: True)
+    monkeypatch.setattr(chunks, "_has_own_matmuls", lambda x, classes: True)
     monkeypatch.setattr(chunks, "_LEAST", dict.fromkeys(["cpu", "cuda"], (128, 1)))
     monkeypatch.setattr(head, "run", lambda *args: calls.append(1) or run(*args))
     yield torch.bfloat16 if HAS_GPU else torch.float32
@@ -98,7 +98,8 @@ def test_a_teacher(backend, dtype):
 @needs_gpu
 @pytest.mark.parametrize(("rows", "width", "classes"), [(8192, 896, 50257), (30000, 2048, 9000)])
 @pytest.mark.parametrize("names", ["log_prob", "log_prob entropy"])
-def test_large_heads_are_accurate_and_repeatable(rows, width, classes, names):
+def test_large_heads_are_accurate_and_repeatable(rows, width, classes, names, monkeypatch):
+    monkeypatch.setattr(chunks, "_LEAST_PRODUCTS", 0)
     head, grads = sample(torch.bfloat16, "cuda", rows, width, classes)
     check(head, grads, names)
     check(head._replace(live=None, scale=1.0), torch.full_like(grads, 2**-13), names)

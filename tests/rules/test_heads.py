@@ -11,6 +11,7 @@ from torch.distributions import Categorical
 import fastops
 from fastops._tools.profiling import kernels_run
 
+from ..conftest import needs_gpu
 from . import graphs
 
 B, T, H, V = 3, 5, 8, 19
@@ -271,3 +272,21 @@ def test_a_teacher_whose_rows_do_not_line_up_gives_weights():
         return (z[:, 1:].log_softmax(-1) * q[:, :-1].softmax(-1)).sum()
 
     assert "weighted_log_probs" in check(on_heads(shifted), *operands("cpu")).text
+
+
+@needs_gpu
+@pytest.mark.parametrize("pads", [False, True])
+@pytest.mark.parametrize("fuses_layer", [False, True])
+@pytest.mark.parametrize("layer", ["bias", "a column for each class", "padded vocabulary"])
+def test_matmuls_of_odd_sizes(layer, fuses_layer, pads):
+    """Inductor may pad them. Where the logits are kept, we pad them ourselves."""
+    x, w, *_, t = operands("cuda", torch.bfloat16)
+    fastops.enable(force=True)
+    fastops.disable(*["softmax"] + ["linear_cross_entropy"] * (not fuses_layer))
+    with torch._inductor.config.patch(force_shape_pad=pads, shape_padding=pads):
+        compiled = check(
+            lambda x, w, t: _grpo(LAYERS[layer](x, w).float(), None, t), x, w, t, force=False
+        )
+    kernels = ["_head_stats"] * 2 if fuses_layer else ["_logit_stats", "_logit_gradient"]
+    assert compiled.kernels[:2] == kernels
+    assert fuses_layer or "aten.constant_pad_nd" in compiled.text

@@ -93,7 +93,7 @@ def test_the_graph_holds_no_float32_copy_of_the_logits():
         "\n".join(lines),
         """\
 fastops._cross_entropy_stats(bfloat16, 2, int64, None, -4611686018427387904, 0.0, 1.0)
-fastops._cross_entropy_backward(bfloat16, 2, int64, None, -4611686018427387904, 0.0, 1.0, float32, float32, None)""",
+fastops._cross_entropy_backward(bfloat16, 2, int64, None, -4611686018427387904, 0.0, 1.0, float32, float32, None)""",  # noqa: E501
     )
 
 
@@ -312,7 +312,7 @@ def test_a_batch_without_labels_has_no_gradient(device, fuses_layer):
         fastops.disable("linear_cross_entropy")
     inputs = *head(device), logits(device, (V,)), torch.full((B, T), -100, device=device)
     compiled = compile_and_run(loss, *inputs, force=False)
-    assert losses_in(compiled)[0] == ("_head_stats" if fuses_layer else "_cross_entropy_stats")
+    assert (losses_in(compiled)[0] == "_head_stats") == fuses_layer
     assert compiled.results[0].isnan()
     assert not any(gradient.any() for gradient in compiled.results[1:])
 
@@ -377,8 +377,10 @@ def test_a_bad_target_raises():
 
 @pytest.mark.parametrize("fuses_layer", [False, True])
 def test_fires_by_default_on_a_vocabulary(device, fuses_layer):
-    rows, dtype = (4096, torch.bfloat16) if device == "cuda" else (64, torch.float32)
-    x, matrix = logits(device, (rows, 16), dtype), logits(device, (50257, 16), dtype)
+    rows, width, dtype = (
+        (8192, 512, torch.bfloat16) if device == "cuda" else (256, 16, torch.float32)
+    )
+    x, matrix = (logits(device, (n, width), dtype) for n in (rows, 50257))
     target = labels(device, (rows,), 50257)
 
     def loss(x, matrix):

@@ -86,7 +86,7 @@ def test_a_table_may_be_edited_after_its_lookup(firing, when, force):
 
 def test_logits_that_stock_does_not_save_may_be_edited(firing):
     def loss(h, w, t):
-        logits = F.linear(h, w).tanh() * w[:, 0].detach()
+        logits = F.linear(h, w).sigmoid().log1p()
         return F.cross_entropy(logits, t), logits
 
     def program(compile_):

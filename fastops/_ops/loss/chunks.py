@@ -1,16 +1,17 @@
-"""Computes a linear layer's logits, their statistics and its gradients, a chunk of rows at a time."""
+"""Makes a layer's logits, their statistics and its gradients, a chunk of rows at a time."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ... import _compat, _gpu
+from ... import _gpu
 from ..._imports import when_imported
 from ..core.arguments import opmath_dtype
 from ..core.registry import define_composite
+from .float16 import gradient_scale
+from .matmuls import TILE, Layer, multiply
 from .stats import GRADS, ROWS, Numbers, as_rows, empty_stats, logit_pass_
 
 # Each chunk rounds a bfloat16 sum once more. Up to this many stay within twice stock's error.
@@ -20,12 +21,8 @@ _MOST_ROWS = 4096
 # By device, the rows and the bytes below which a chunk spends its time on reading the weights, or
 # on launches.
 _LEAST = {"cpu": (128, 4 << 20), "cuda": (512, 128 << 20)}
-# A GPU's fast matmuls need rows of whole 16 bytes, and are quickest on whole tiles.
-_TILE = 128
-# Gradients of float16 logits are scaled to lie just below this, so that few of them underflow.
-_FLOAT16_HEADROOM = 2.0**14
-# How large the derivative of a statistic can plausibly be, where that is not 1.
-_STEEPEST = {"entropy": 16, "soft_entropy": 16, "mixture_kl": 16, "reverse_kl": 1024}
+# In one matmul. On fewer, our own would take the host longer to launch than they take to run.
+_LEAST_PRODUCTS = 5e11
 
 
 class _Plan(NamedTuple):
@@ -36,8 +33,8 @@ class _Plan(NamedTuple):
 class _Rows(NamedTuple):
     """The tensors that have something for each row. Tables have them along their last axis."""
 
-    x: Tensor
-    other: Tensor | None  # a teacher's input or logits, or weights
+    x: Any
+    other: Any  # a teacher's input or logits, or weights
     share: Tensor | None
     live: Tensor | None
     picks: Tensor | None
@@ -45,8 +42,8 @@ class _Rows(NamedTuple):
     spikes: Tensor | None
 
     def __call__(self, rows: slice | Tensor) -> "_Rows":
-        matrices = (t if t is None else t[rows] for t in self[:2])
-        return _Rows(*matrices, *(t if t is None else t[..., rows] for t in self[2:]))  # type: ignore[arg-type]
+        matrices: Any = (t if t is None else t[rows] for t in self[:2])
+        return _Rows(*matrices, *(t if t is None else t[..., rows] for t in self[2:]))
 
 
 def _round_up(n: int, step: int) -> int:
@@ -66,47 +63,9 @@ def _plan(x: Tensor, count: int, classes: int, sums: bool) -> _Plan:
     # A float32 sum takes as much more memory as `width` rows of logits do.
     most = max(_MOST_ROWS, least)
     if sums and x.dtype == torch.bfloat16 and count <= _MOST_CHUNKS * (most + width):
-        return _Plan(_round_up(-(-count // chunks), _TILE), x.dtype)
+        return _Plan(_round_up(-(-count // chunks), TILE), x.dtype)
     chunks = max(chunks, -(-count // most))
-    return _Plan(_round_up(-(-count // chunks), _TILE), opmath_dtype(x.dtype))
-
-
-def _multiply(total: Tensor, a: Tensor, b: Tensor, adds: bool) -> None:
-    """Sets `total` to `a @ b`, or adds that to it. It may be float32 where they have 16 bits."""
-    if total.dtype == a.dtype:
-        total.addmm_(a, b, beta=int(adds))
-    elif total.is_cuda and (a.dtype == torch.float16 or _gpu.capability(a.get_device()) >= (8, 0)):
-        torch.addmm(total, a, b, total.dtype, beta=int(adds), out=total)
-    elif a.dtype == torch.float16:  # the CPU has no such matmul, and a float16 product can overflow
-        total.addmm_(a.float(), b.float(), beta=int(adds))
-    else:
-        (total.add_ if adds else total.copy_)(a @ b)
-
-
-class _Layer:
-    """Makes chunks of logits, each in the place of the last."""
-
-    def __init__(self, matrix: Tensor, bias: Tensor | None = None, *, rows: int) -> None:
-        if matrix.is_cuda and matrix.size(0) * matrix.itemsize % 16:
-            # The gradient of the extra logits is zero.
-            padding = -matrix.size(0) % _TILE
-            matrix = F.pad(matrix, (0, 0, 0, padding))
-            bias = None if bias is None else F.pad(bias, (0, padding))
-        self.matrix, self._bias = matrix, bias
-        # MKL takes up to twice as long as oneDNN on a few rows, and a weight that is transposed.
-        has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-        is_plain = matrix.is_cpu and matrix.dtype == torch.float32 and matrix.is_contiguous()
-        self._uses_onednn = has_onednn and is_plain and matrix.size(1) > 0
-        self._buffer = matrix.new_empty(0 if self._uses_onednn else rows, matrix.size(0))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self._uses_onednn:
-            bias = None if self._bias is None else self._bias.contiguous()
-            return _compat.onednn_linear(x.contiguous(), self.matrix, bias)
-        logits = self._buffer[: x.size(0)]
-        if self._bias is None:
-            return torch.mm(x, self.matrix.T, out=logits)
-        return torch.addmm(self._bias, x, self.matrix.T, out=logits)
+    return _Plan(_round_up(-(-count // chunks), TILE), opmath_dtype(x.dtype))
 
 
 def _empty_gradients(
@@ -122,23 +81,6 @@ def _empty_gradients(
     )
 
 
-def _float16_scale(
-    rows: _Rows, grad_names: str, classes: int, numbers: Numbers, factors: Any
-) -> Any:
-    steepest: dict[str, Any] = _STEEPEST | {"sum_log_probs": classes}
-    if "weighted_log_probs" in grad_names:
-        steepest["weighted_log_probs"] = torch.linalg.vector_norm(
-            rows.other, 1, 1, dtype=torch.float32
-        )
-    lines = zip(grad_names.split(), rows.grads.abs(), strict=True)  # type: ignore[union-attr]
-    bound: Any = sum(line * steepest.get(name, 1) for name, line in lines)
-    bound = bound.amax() * abs(numbers.slope * (numbers.cap or 1))
-    if factors is not None:
-        bound = bound * (factors[:2].prod() if numbers.cap else factors[0]).abs()
-    bound = (bound * max(numbers.scale, numbers.soft_scale)).nan_to_num(1, 1).clamp(min=1e-30)
-    return _FLOAT16_HEADROOM / bound
-
-
 def _run_chunks(
     rows: _Rows, trained: int, layers: Sequence[Sequence[Tensor]], *args: Any
 ) -> list[Tensor]:
@@ -146,8 +88,9 @@ def _run_chunks(
     numbers, factors, names, finds_argmax, grad_names, needs_grad = args
     count, classes = rows.x.size(0), layers[0][0].size(0)
     plan = _plan(rows.x, count, classes, needs_grad[1])
+    student: Any
     student, teacher = (
-        _Layer(*layer, rows=min(plan.rows, count)) if layer else None for layer in layers
+        Layer(*layer, rows=min(plan.rows, count)) if layer else None for layer in layers
     )
     table, argmax = empty_stats(rows.x, names, finds_argmax)
     gradients = _empty_gradients(rows.x[:trained], student.matrix, needs_grad, plan.sum_dtype)
@@ -170,9 +113,9 @@ def _run_chunks(
             continue
         logits = logits[:length]
         if needs_grad[0]:
-            _multiply(for_x[span], logits, student.matrix, False)
+            multiply(for_x[span], logits, student.matrix, False)
         if needs_grad[1]:
-            _multiply(for_matrix, logits.T, chunk.x[:length], first > 0)
+            multiply(for_matrix, logits.T, chunk.x[:length], first > 0)
         if needs_grad[2]:
             for_bias += torch.ops.fastops._sum.default(logits, 0, for_bias.dtype)[0]
     student = teacher = logits = other = None  # makes room for the cast
@@ -217,16 +160,16 @@ def _run_every_row(rows: _Rows, layers: Any, *args: Any) -> list[Tensor]:
     return _run_chunks(rows, rows.x.size(0) * any(needs_grad), layers, *args)
 
 
-def _has_own_matmuls(x: Tensor) -> bool:
-    """They are tuned for Hopper. Small heads are not worth their launches."""
+def _has_own_matmuls(x: Tensor, classes: int) -> bool:
     is_hopper = x.is_cuda and _gpu.capability(x.get_device())[0] == 9
-    return is_hopper and x.dtype == torch.bfloat16 and x.size(0) >= _LEAST["cuda"][0]
+    return is_hopper and x.dtype == torch.bfloat16 and x.numel() * classes >= _LEAST_PRODUCTS
 
 
 def _can_count_on_device(rows: _Rows, layers: Any) -> bool:
-    if not _has_own_matmuls(rows.x) or (rows.other is not None and not layers[1]):
+    is_given = rows.other is not None and not layers[1]
+    if is_given or not _has_own_matmuls(rows.x, layers[0][0].size(0)):
         return False
-    from ..._triton.logits import head
+    from ..._triton.logits import head  # a machine with no GPU may have no Triton
 
     weights = [layer[0] for layer in layers if layer]
     return all(head.fits(weight) and weight.dtype == rows.x.dtype for weight in weights)
@@ -248,7 +191,8 @@ def _run(*args: Any) -> tuple[Tensor, ...]:
     given = as_rows(other[0], x.size(0)) if len(other) == 1 else next(iter(other), None)
     rows = _Rows(x, given, share, live, picks, grads, spikes)
     if x.dtype == torch.float16 and any(needs_grad) and x.size(0):
-        scale = _float16_scale(rows, grad_names, layer[1].size(0), Numbers(*numbers), factors)
+        classes = layer[1].size(0)
+        scale = gradient_scale(grad_names, grads, given, classes, Numbers(*numbers), factors)
         rows = rows._replace(grads=grads * scale)
     run = (
         _run_counting_on_device
@@ -259,8 +203,9 @@ def _run(*args: Any) -> tuple[Tensor, ...]:
     )
     options = numbers, factors, names, finds_argmax, grad_names, needs_grad
     results = run(rows, layers, *options)
-    for gradient in results[2:] if scale is not None else ():
-        gradient.div_(scale)
+    if scale is not None:
+        for gradient in results[2:]:
+            gradient.div_(scale)
     return tuple(results)
 
 
@@ -270,7 +215,7 @@ def _fake(x: Tensor, matrix: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return *empty_stats(x, names, finds_argmax), *gradients
 
 
-# `other` is the input of a teacher's layer, or without a matrix is as `_logit_pass_` takes it. The op
+# `other` is a teacher's input, or without a matrix is as `_logit_pass_` takes it. The op
 # gives the table, the argmax, and those gradients of the first layer that are needed.
 head_stats = define_composite(
     "_head_stats(Tensor x, Tensor matrix, Tensor? bias, Tensor? other, Tensor? other_matrix, "

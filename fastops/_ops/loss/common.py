@@ -87,7 +87,7 @@ def check_weight(
 
 
 def are_constants(x: Tensor, target: Tensor, weight: Tensor | None) -> bool:
-    """Whether the kernels can take these: they give the logits alone a gradient, in one precision."""
+    """Whether the kernels can take these. They give only the logits a gradient."""
     if not target.is_floating_point():
         return True
     trains = target.requires_grad or (weight is not None and weight.requires_grad)

@@ -19,7 +19,7 @@ from .forms import Form, cross_entropy_form
 
 _kernels = torch.ops.fastops
 _IGNORES_NOTHING = -(2**62)
-# The kernel for probabilities as targets takes one row at a time, so shorter ones are left to torch.
+# The kernel for probabilities as targets takes one row at a time, so torch gets shorter ones.
 _FEWEST_PROBABILITIES = 512
 
 

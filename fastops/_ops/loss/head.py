@@ -1,4 +1,4 @@
-"""The statistics of a linear layer's logits as an op with gradients. Public heads are made of it."""
+"""The statistics of a linear layer's logits as an op with gradients, under the public heads."""
 
 import math
 from collections.abc import Sequence
@@ -29,17 +29,20 @@ _MIRRORED = {
 
 
 class Head(NamedTuple):
-    """A linear layer on a matrix of rows, with what its logits are compared to."""
+    """A linear layer on a matrix of rows, with what its logits are compared to.
 
-    x: Tensor
-    matrix: Tensor
-    bias: Tensor | None = None
-    teacher_x: Tensor | None = None
-    teacher_matrix: Tensor | None = None
-    weights: Tensor | None = None  # `[rows, classes]`
-    share: Tensor | None = None
-    live: Tensor | None = None
-    picks: Tensor | None = None
+    All but the last three are tensors, as stats.py describes them, or None.
+    """
+
+    x: Any
+    matrix: Any
+    bias: Any = None
+    teacher_x: Any = None
+    teacher_matrix: Any = None
+    weights: Any = None  # `[rows, classes]`
+    share: Any = None
+    live: Any = None
+    picks: Any = None
     slope: float = 1.0
     cap: float = 0.0
     scale: float = 1.0
@@ -75,7 +78,10 @@ class Head(NamedTuple):
             return [None] * 3
         grads = grad if len(lines) == len(names) else torch.stack([grad[i] for i in lines])
         found = self.run("", False, " ".join(names[i] for i in lines), grads, needs_grad)[2:]
-        return [g.to(self.x.dtype) if needs else None for g, needs in zip(found, needs_grad)]  # noqa: B905
+        return [
+            g.to(self.x.dtype) if needs else None
+            for g, needs in zip(found, needs_grad, strict=True)
+        ]
 
     def safe_from_edits(self) -> "Head":
         """With copies of what `F.linear` does not save, which a program is free to edit."""
@@ -121,7 +127,7 @@ class _LinearStats(Operator):
         if head.live is not None:  # or a NaN in another row would reach the gradients
             x, picks = x.where(head.live[:, None], 0), picks if picks is None else picks * head.live
         if head.teacher_x is not None:
-            other = F.linear(head.teacher_x, head.teacher_matrix)  # type: ignore[arg-type]
+            other = F.linear(head.teacher_x, head.teacher_matrix)
         logits = F.linear(x, head.matrix, head.bias)
         table, argmax = reference_stats(logits, other, head.numbers, head.share, names, picks)
         if head.live is not None:
@@ -144,7 +150,7 @@ class _LinearStats(Operator):
         gradients = head.gradients(names, grad, ctx.needs_grad[:3])
         if any(ctx.needs_grad[3:]):
             share = None if head.share is None else 1 - head.share
-            swapped = Head(*head[3:5], None, *head[:2], share=share, scale=head.scale)  # type: ignore[arg-type]
+            swapped = Head(*head[3:5], None, *head[:2], share=share, scale=head.scale)
             mirrored = [_MIRRORED.get(name, "") for name in names]
             gradients += swapped.gradients(mirrored, grad, [*ctx.needs_grad[3:], False])[:2]
         return tuple(gradients)

@@ -10,11 +10,14 @@ from torch import DispatchKeySet, Tensor
 
 from ..core import sharding
 from ..core.arguments import HALF_DTYPES, as_tensor, guard_or_false, opmath_dtype
+from ..index.segment import edge_map
 from . import common, sharded
 from .common import Loss, Options, check_options, check_target, check_weight, reduce_loss
 from .cross_entropy import cross_entropy
 from .forms import Form, cross_entropy_form
 from .head import Head, as_matrix, autocast_layer, check_layer, trains
+
+_PRODUCT = "edge 0;edge 1;mul 0 1"
 
 
 def _head_and_form(args: Sequence[Any], classes: int | None = None) -> tuple[Head, Form]:
@@ -27,6 +30,11 @@ def _head_and_form(args: Sequence[Any], classes: int | None = None) -> tuple[Hea
 
 def _scaled(gradient: Tensor, factors: Tensor, like: Tensor) -> Tensor:
     """`factors` is not 0-d, or it would be rounded to the 16 bits of a gradient first."""
+    if like.dtype in HALF_DTYPES and like.is_cuda and type(factors) is Tensor and like.numel():
+        # Torch's kernel for unlike dtypes takes four times as long.
+        rows = gradient.view(gradient.size(0), -1)
+        operands = [rows, factors.view(-1, 1).expand_as(rows)]
+        return edge_map(operands, [], _PRODUCT, 0, factors.dtype, like.dtype).view(like.shape)
     # A plain product would be float32.
     out = like.new_empty(gradient.shape) if like.dtype in HALF_DTYPES else None
     return torch.mul(gradient, factors, out=out).view(like.shape)

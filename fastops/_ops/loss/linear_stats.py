@@ -139,9 +139,9 @@ class _LinearDivergence(_OfHead):
         return self.for_each_example(*args)
 
     def on_dtensors(self, *args: Any) -> Any:
-        shards, args = sharded.shards_of(self.check(*args))  # type: ignore[assignment]
+        shards, given = sharded.shards_of(self.check(*args))
         parts = shards.by_rows, shards.by_classes
-        layers = [part(tensor) for part, tensor in zip(parts * 2, args[:4], strict=True)]
+        layers = [part(tensor) for part, tensor in zip(parts * 2, given[:4], strict=True)]
         if torch.is_autocast_enabled(layers[0].device.type):
             layers = autocast_layer(*layers)
         return shards.as_dtensor(self.formula(shards.statistics, *layers, *args[4:]))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ def reference_stats(
     logits: Tensor,
     other: Tensor | None,
     numbers: Numbers,
-    share: Tensor | None,
+    share: Any,
     names: str,
     picks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
@@ -46,7 +47,7 @@ def reference_stats(
     def log_probs(side: str) -> Tensor:
         if side != "mixture_":
             return shifted(side).log_softmax(1)
-        weights = torch.stack([1 - share, share])[..., None]  # type: ignore[list-item, operator]
+        weights = torch.stack([1 - share, share])[..., None]
         probs = (torch.stack([log_probs("soft_"), log_probs("teacher_")]).exp() * weights).sum(0)
         return probs.clamp(min=torch.finfo(probs.dtype).tiny).log()
 

@@ -99,7 +99,7 @@ class Shards:
             - _log_masses(every[:, i], every[:, i + 1], head.scale)[1]
             for i in (0, 2)
         )
-        return (teacher - student + head.share.logit()).sigmoid().nan_to_num(0.5)  # type: ignore[union-attr]
+        return (teacher - student + head.share.logit()).sigmoid().nan_to_num(0.5)
 
     def statistics(self, head: Head, names: str, finds_argmax: bool) -> tuple[Tensor, Tensor]:
         """Of a head with this rank's part of the layer, and picks and weights among all classes."""

@@ -66,9 +66,9 @@ _LOGITS = f"Tensor? other, SymInt classes, {ROWS}"
 # `spikes` is to the gradients of log_prob what `picks` is to its values.
 GRADS = "str grad_names, Tensor? grads, Tensor? spikes"
 
-# It fills `stats` and any `argmax` if it `reduces`, and else may read `stats`. It writes the gradient
-# to any `out`, which may be `x`. Unless it `zeroes`, the rows with a gradient come first, and it
-# need not write those long after them.
+# It fills `stats` and any `argmax` if it `reduces`, and else may read `stats`. It writes the
+# gradient to any `out`, which may be `x`. Unless it `zeroes`, the rows with a gradient come first,
+# and it need not write those long after them.
 logit_pass_ = define_kernel(
     "loss",
     f"_logit_pass_(Tensor x, {_LOGITS}, str names, Tensor? picks, Tensor(a!) stats, "

@@ -1,8 +1,8 @@
 """The kernels around a head whose first matmul stores exponentials, and so needs no pass over them.
 
 The gradient of a log-probability is `factor * exps + spike * one_hot`. The factor is one number a
-row, so it goes into the operand and the result of the other two matmuls. The label's own term is the
-spike, which is added in float32. Exponents are in base 2, and relative to the label's logit.
+row, so it goes into the operand and the result of the other two matmuls. The label's own term is
+the spike, which is added in float32. Exponents are in base 2, and relative to the label's logit.
 """
 
 import triton
@@ -53,10 +53,10 @@ def find_shifts(
 
 @triton.jit(do_not_specialize=["counts", "grads", "log_probs", "first", "rows", "total"])
 def normalise(
-    x, counts, sums, shifts, picked, peaks, grads, log_probs, factors, spikes, scaled_x, scale, first,
-    rows, total, tiles, width,
+    x, counts, sums, shifts, picked, peaks, grads, log_probs, factors, spikes, scaled_x, scale,
+    first, rows, total, tiles, width,
 ):  # fmt: skip
-    """For some rows of a chunk. `counts` holds the rows that train, and then those that are live."""
+    """For some rows of a chunk. `counts` has the rows that train, and those that are live."""
     row = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)
     at, is_live = first + row, row < rows_of_chunk(counts + 1, first, rows)
     others = tl.zeros((64, _ROWS), tl.float32)

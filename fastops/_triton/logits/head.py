@@ -18,6 +18,8 @@ from . import exps
 from .matmul import DEPTH, LOGITS, InputGradient, Layer, WeightGradient
 from .plan import logit_pass_
 
+_MOST_UNSTORED_ROWS = 16384
+
 
 def fits(weight: Tensor) -> bool:
     """Whether tensor descriptors can read it, and an input of its width."""
@@ -58,7 +60,7 @@ class _Loop:
         self._layer, self._sum_dtype = layer, plan.sum_dtype
         self.for_x = self.x.new_empty(self.total if needs_grad[0] else 0, self.x.size(1))
 
-    def start(self, rows: int, x_of_weight: Tensor) -> None:
+    def start(self, rows: int, x_of_weight: Any) -> None:
         self.student = Layer(self.x, *self._layer, rows=rows)
         self._of_input = InputGradient(self.student) if self.needs_grad[0] else None
         self.of_weight = (
@@ -102,6 +104,7 @@ def _through_logits(
         chunk = loop.rows(span := slice(first, first + loop.step))
         for layer in filter(None, (loop.student, teacher)):
             layer.logits(loop.live, first)
+        logits: Any
         logits, other = (
             layer.buffer[: len(chunk.x)] if layer else None for layer in (loop.student, teacher)
         )
@@ -123,6 +126,8 @@ def _through_logits(
 
 def _through_exps(loop: _Loop, layer: Sequence[Tensor], log_probs: Tensor, scale: float) -> None:
     (weight, *own_bias), x, trains = layer, loop.x, any(loop.needs_grad)
+    if not trains:  # then no logits are stored
+        loop.step = min(cdiv(loop.total, LOGITS.rows) * LOGITS.rows, _MOST_UNSTORED_ROWS)
     (classes, width), chunks = weight.shape, cdiv(loop.total, loop.step)
     scaled_x = x.new_empty(loop.step, width) if loop.needs_grad[1] else None
     loop.start(loop.step if trains else LOGITS.rows, scaled_x)

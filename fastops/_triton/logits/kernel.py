@@ -29,7 +29,7 @@ def _labels(table, stride, LINES: tl.constexpr, is_live, classes):
 
 @triton.jit
 def _is_read(grads, stride, live, at, K: tl.constexpr):
-    """By a matmul over sorted rows, which takes a first step and stops after the last that trains."""
+    """By a matmul over sorted rows, which takes at least one step, and each that trains."""
     first = at // _DEPTH * _DEPTH
     is_live = tl.full((), True, tl.int1) if live is None else tl.load(live + first) != 0
     is_read = first == 0
@@ -47,7 +47,8 @@ def _read_stats(table, stride, K: tl.constexpr):
         else:
             v += (tl.zeros((), K.MATH),)
     return Stats(
-        v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7], v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15]
+        v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7], v[8], v[9], v[10], v[11], v[12],
+        v[13], v[14], v[15],
     )  # fmt: skip
 
 

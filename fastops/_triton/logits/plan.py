@@ -101,15 +101,15 @@ def _layout(logits: Tensor | None, rows: int) -> Any:
     return logits.dtype, logits.size(1), logits.stride(0), logits.data_ptr() % VECTOR_BYTES == 0
 
 
-def _table(tensor: Tensor | None, dtype: torch.dtype, *shape: int, is_read: bool = True) -> Any:
+def _table(tensor: Any, dtype: torch.dtype, *shape: int, is_read: bool = True) -> Any:
     """With neighbouring columns. One that is written must have them already."""
     if tensor is None and not shape[0]:
         return None
     fits = tensor is not None and (tensor.dtype, tensor.shape) == (dtype, shape)
     require(fits, "a table does not match the logits or its names")
-    is_dense = tensor.stride(-1) == 1 or shape[-1] <= 1  # type: ignore[union-attr]
+    is_dense = tensor.stride(-1) == 1 or shape[-1] <= 1
     require(is_dense or is_read, "a result must have neighbouring columns")
-    return tensor if is_dense else tensor.contiguous()  # type: ignore[union-attr]
+    return tensor if is_dense else tensor.contiguous()
 
 
 def logit_pass_(
@@ -120,7 +120,7 @@ def logit_pass_(
     require(x.dim() == 2 and len(numbers) == 7, "bad logits or numbers")
     rows, wide, long = x.size(0), _wide(x.dtype), torch.int64
     of_stats, of_grads = names.split(), grad_names.split()
-    tables = (
+    tables: Any = (
         live if live is None else _table(live, torch.bool, rows),
         share if share is None else _table(share, wide, rows),
         factors if factors is None else _table(factors, wide, 4),

@@ -174,7 +174,7 @@ def _argmax(state, row_max, first_nan, row, K: tl.constexpr):
 
 @triton.jit
 def log_mixture(probs, teacher_probs, share, K: tl.constexpr):
-    TINY: tl.constexpr = 2.0**-126 if K.MATH == tl.float32 else 2.0**-1022
+    TINY: tl.constexpr = 2.0**-126 if tl.float32 == K.MATH else 2.0**-1022
     mixed = tl.maximum((1 - share) * probs + share * teacher_probs, tl.full((), TINY, K.MATH))
     if K.QUICK_LOG:
         log2 = tl.inline_asm_elementwise(

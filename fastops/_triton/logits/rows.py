@@ -35,7 +35,7 @@ class Kind(Constants):
 
 
 @triton.constexpr_function
-def has(names, *wanted):
+def has(names, *wanted: str):
     return any(name in names.split() for name in wanted)
 
 
@@ -107,7 +107,7 @@ def to_keys(logits, row, SIDE: tl.constexpr, K: tl.constexpr):
 
 @triton.jit
 def load_keys(row, position, mask, EVICT: tl.constexpr, K: tl.constexpr):
-    """The student's keys, and the teacher's or the weights. Beyond the row they count for nothing."""
+    """The student's keys, and the teacher's or the weights. Padding counts for nothing."""
     logits = tl.load(row.x + position, mask, 0.0, eviction_policy=EVICT)
     keys = tl.where(mask, to_keys(logits, row, 0, K), float("-inf"))
     other = keys

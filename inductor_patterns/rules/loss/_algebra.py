@@ -174,3 +174,6 @@ class Poly:
                 product *= Poly.of(value_of(atom)) ** power
             total += product
         return total
+
+    def with_(self, atom: Atom, value: "Poly") -> "Poly":
+        return self.substituted(lambda own: value if own is atom else own)

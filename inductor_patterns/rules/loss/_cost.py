@@ -1,4 +1,4 @@
-"""The costs of the kernels on logits that are in memory, and of a head that makes them in chunks."""
+"""The costs of the kernels on logits that are in memory, and of a head that goes by chunks."""
 
 import math
 import os
@@ -7,7 +7,7 @@ import torch
 
 from ...core import reasons
 from ...core.cost import Cost, Estimate
-from ...core.nodes import hint, hinted_shape, likely_bytes, value
+from ...core.nodes import hint, hinted_shape, likely_bytes, likely_size, value
 from ...core.reasons import Reason
 from ...cost import dense, fusion, model
 from ...cost.hardware import hardware
@@ -17,7 +17,7 @@ from ._plan import Plan
 
 # These follow `fastops/_ops/loss/chunks.py`. By device, the logits that it takes in one go:
 _FEW_LOGITS = {"cpu": 4 << 20, "cuda": 256 << 20}
-CHUNKS = 4
+_CHUNKS = 4
 _ATEN_CALLS = 6  # for each chunk, and again around them all
 # Shorter rows leave the kernel of the statistics, which takes one at a time, too little to do.
 _FEWEST_CLASSES = {"cpu": 512, "cuda": 4096}
@@ -54,7 +54,7 @@ def of_logits(plan: Plan, is_dense: bool) -> Estimate | Reason:
     x, trains = value(plan.root.node), bool(plan.gradients)
     if hinted_shape(x) is None:
         return reasons.SIZED_BY_DATA
-    if not is_dense and hint(plan.region.classes) < _FEWEST_CLASSES[x.device.type]:  # type: ignore[operator]
+    if not is_dense and likely_size(plan.region.classes) < _FEWEST_CLASSES[x.device.type]:
         return reasons.AS_FAST
     device = hardware(x.device)
     is_returned = any(user.op == "output" for node in plan.leaks for user in node.users)
@@ -109,7 +109,7 @@ def of_head(
     device = hardware(x.device)
     # Each further chunk reads the weights again. If they train, it adds to their gradient instead,
     # behind which the reading hides, and the backward scales that.
-    passes = 2 * CHUNKS if trains_weight else CHUNKS - 1
+    passes = 2 * _CHUNKS if trains_weight else _CHUNKS - 1
     weights_us = passes * classes * widths[0] * x.itemsize / device.bytes_per_us
     calls_us = _ATEN_CALLS * device.host_us["aten"] + device.host_us["dense"]
 
@@ -119,8 +119,8 @@ def of_head(
         if size <= _FEW_LOGITS[x.device.type]:
             return Cost(0, 0, 2 * calls_us, reasons.FEW_LOGITS, elements=elements)
         stock_us += len(layers) * model.mapping_us(device, size)
-        our_us += len(layers) * model.mapping_us(device, size / CHUNKS) + weights_us
-        host_us = (CHUNKS + 1) * calls_us * (1 + repeats)
+        our_us += len(layers) * model.mapping_us(device, size / _CHUNKS) + weights_us
+        host_us = (_CHUNKS + 1) * calls_us * (1 + repeats)
         if repeats:
             matmuls_us = 2 * sum(widths) * size / x.itemsize / device.flops_per_us
             if x.is_cuda or matmuls_us > (1 - _GAIN_LEFT) * (stock_us - our_us):

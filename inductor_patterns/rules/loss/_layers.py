@@ -13,8 +13,10 @@ from ...core import nodes
 from ...core.nodes import are_equal, aten, has_shape, source, value
 from . import _idioms, _rows
 from ._algebra import Unsupported
-from ._plan import Plan, is_size
-from ._region import SUMS, Root, reduced_axes
+from ._exits import is_size
+from ._plan import Plan
+from ._reader import SUMS, reduced_axes
+from ._rows import Root
 
 _PRODUCTS = aten.mm.default, aten.bmm.default
 _PAD = aten.constant_pad_nd.default
@@ -59,15 +61,19 @@ def _takes_the_start(node: Node) -> bool:
     return is_cut and not nodes.arguments(node)["start"] and nodes.arguments(node)["step"] == 1
 
 
-def _matrix(node: Node) -> Matrix:
+def _matrix(node: Any) -> Matrix:
     rank = value(node).dim()
     if node.target is aten.permute.default and [*node.args[1]] == [
         *range(rank - 2),
         rank - 1,
         rank - 2,
-    ]:  # type: ignore[misc]
+    ]:
         return _matrix(source(node)).T
-    return _matrix(source(node)) if _pads_at_the_end(node) else Matrix(node, False)
+    # Inductor makes an mm of a bmm over one matrix.
+    is_same = node.target in _rows.RESHAPES and are_equal(
+        value(source(node)).shape[-2:], value(node).shape[-2:]
+    )
+    return _matrix(source(node)) if is_same or _pads_at_the_end(node) else Matrix(node, False)
 
 
 def _is_product(node: Node) -> bool:
@@ -82,17 +88,19 @@ def _is_class_vector(node: Any, like: Node, axis: int) -> bool:
 
 
 def _read_layer(root: Root) -> Layer | None:
-    (node, axis), bias = root, None
+    node: Any = root.node
+    bias: Any = None
+    axis = root.axis
     rows, classes = math.prod(_rows.without(value(node).shape, axis)), value(node).size(axis)
     while not (_is_product(node) or node.target is aten.addmm.default):
         if node.op != "call_function":
             return None
         if node.target is aten.add.Tensor and bias is None and not node.kwargs:
-            origin, bias = sorted(node.args, key=lambda arg: _is_class_vector(arg, node, axis))  # type: ignore[assignment]
+            origin, bias = sorted(node.args, key=lambda arg: _is_class_vector(arg, node, axis))
             if not _is_class_vector(bias, node, axis) or not nodes.are_alike(node, origin):
                 return None
         elif _rows.is_view(node):
-            origin, axis = source(node), _rows.axis_across(node, axis, backwards=True)  # type: ignore[assignment]
+            origin, axis = source(node), _rows.axis_across(node, axis, backwards=True)
         elif _takes_the_start(node) and node.target is aten.slice.Tensor:
             origin, dim = source(node), nodes.arguments(node)["dim"] % value(node).dim()
             if dim not in (axis, 0):
@@ -106,12 +114,12 @@ def _read_layer(root: Root) -> Layer | None:
     if node.target is aten.addmm.default:
         if bias is not None or any(factor != 1 for factor in node.kwargs.values()):
             return None
-        if not _is_class_vector(bias := node.args[0], node, 1):  # type: ignore[assignment]
+        if not _is_class_vector(bias := node.args[0], node, 1):
             return None
-    x, weight = _matrix(node.args[-2]), _matrix(node.args[-1]).T  # type: ignore[arg-type]
-    has_all = are_equal(weight.shape[:1], [classes]) or (
-        nodes.hint(weight.shape[0]) or 0
-    ) > nodes.hint(classes)  # type: ignore[operator]
+    x, weight = _matrix(node.args[-2]), _matrix(node.args[-1]).T
+    has_all = are_equal(weight.shape[:1], [classes]) or nodes.likely_size(
+        weight.shape[0]
+    ) > nodes.likely_size(classes)
     fits = axis == value(node).dim() - 1 and are_equal(x.shape, (rows, weight.shape[1]))
     return Layer(x, weight, bias, node) if fits and has_all else None
 
@@ -133,11 +141,11 @@ def _use_in_product(product: Any, gradient: Node, axis: int, layer: Layer) -> Us
     # The padding need not be put back where it is cut off at once.
     while len(product.users) == 1 and _takes_the_start(user := next(iter(product.users))):
         rows = (layer.x, layer.weight)[of].shape
-        smallest = map(nodes.hint, rows if is_first else rows[::-1])
-        sizes = map(nodes.hint, value(user).shape[-2:])
+        smallest = map(nodes.likely_size, rows if is_first else rows[::-1])
+        sizes = map(nodes.likely_size, value(user).shape[-2:])
         if user.target is not aten.slice.Tensor or any(
             a < b for a, b in zip(sizes, smallest, strict=True)
-        ):  # type: ignore[operator]
+        ):
             break
         product = user
     return Use(product, of, not is_first)
@@ -155,7 +163,7 @@ def _uses(gradient: Node, axis: int, layer: Layer, plan: Plan) -> Iterator[Use]:
         ):
             yield Use(user, 2)
         elif _rows.is_view(user):
-            yield from _uses(user, _rows.axis_across(user, axis), layer, plan)  # type: ignore[arg-type]
+            yield from _uses(user, _rows.axis_across(user, axis), layer, plan)
         elif is_unslicing and _idioms.number(user.args[0]) == 0:
             if nodes.arguments(user)["dim"] % value(user).dim() != axis:
                 raise Unsupported
@@ -176,7 +184,7 @@ def read_head(plan: Plan) -> tuple[Layer, list[Use]] | None:
         if any(value(node).dtype != value(layer.product).dtype for node in plan.gradient_exits):
             return None
         places = ((node, plan.region.members[node].place.axis) for node in plan.gradient_exits)
-        return layer, [use for node, axis in places for use in _uses(node, axis, layer, plan)]  # type: ignore[arg-type]
+        return layer, [use for node, axis in places for use in _uses(node, axis, layer, plan)]
     except Unsupported:
         return None
 

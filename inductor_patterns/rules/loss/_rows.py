@@ -52,7 +52,14 @@ Slices = tuple[Slice, ...]
 
 class Place(NamedTuple):
     slices: Slices
-    axis: int | None  # None in a tensor that is alike for all classes
+    axis: Any  # None in a tensor that is alike for all classes
+
+
+class Root(NamedTuple):
+    """Logits, before any slice."""
+
+    node: Node
+    axis: int
 
 
 def is_one(size: Any) -> bool:
@@ -70,11 +77,11 @@ def is_view(node: Node) -> bool:
     return node.target in RESHAPES or node.target is aten.permute.default
 
 
-def axis_across(view: Node, axis: int | None, backwards: bool = False) -> int | None:
+def axis_across(view: Any, axis: Any, backwards: bool = False) -> Any:
     """Where the classes are on the other side of a view. The rows must stay in order."""
     before, after = value(source(view)).shape, value(view).shape
     if view.target is aten.permute.default:
-        order = [d % len(before) for d in view.args[1]]  # type: ignore[union-attr, operator]
+        order = [d % len(before) for d in view.args[1]]
         old = order[axis] if backwards and axis is not None else axis
         rows = [d for d in order if d != old and not is_one(before[d])]
         if rows != sorted(rows):

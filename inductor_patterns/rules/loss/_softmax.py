@@ -1,6 +1,7 @@
 """What exp, log, division and a sum over the classes make of the polynomials of a loss."""
 
 import math
+from functools import partial
 from typing import Any
 
 from ._algebra import CLASS_WISE, Atom, Kind, Monomial, Poly, Unsupported
@@ -106,25 +107,21 @@ class Algebra:
                 raise Unsupported
         return result
 
-    def _without_mixtures(self, poly: Poly) -> Poly:
+    def _without(self, mixture: Atom, poly: Poly) -> Poly:
         """In the gradient of a Jensen-Shannon divergence, p / (p + q) meets p + q."""
-        for mixture in poly.atoms(Kind.MIXTURE):
-            p, q, ratio = mixture.parts
-            own, whole = {q: (Poly.of(mixture) - p) / ratio}, {mixture: ratio * q + p}
-            groups = poly.split(lambda atom: atom is mixture)  # noqa: B023
-            poly, largest = Poly(), max(map(abs, poly.terms.values()))
-            for monomial, factor in groups.items():
-                is_below = bool(monomial) and monomial[0][1] < 0
-                poly += (
-                    factor.substituted(lambda a: own.get(a, a)) if is_below else factor
-                ) * monomial
-            terms = (
-                (monomial, number)
-                for monomial, number in poly.terms.items()
-                if dict(monomial).get(mixture, 0) >= 0 or abs(number) > 4 * self._eps * largest
-            )
-            poly = Poly(terms).substituted(lambda a: whole.get(a, a))  # noqa: B023
-        return poly
+        (p, q, ratio), total = mixture.parts, Poly()
+        for power, factor in poly.split(lambda atom: atom is mixture).items():
+            is_below = bool(power) and power[0][1] < 0
+            total += (
+                factor.with_(q, (Poly.of(mixture) - p) / ratio) if is_below else factor
+            ) * power
+        noise = 4 * self._eps * max(map(abs, poly.terms.values()))
+        terms = (
+            (monomial, number)
+            for monomial, number in total.terms.items()
+            if dict(monomial).get(mixture, 0) >= 0 or abs(number) > noise
+        )
+        return Poly(terms).with_(mixture, ratio * q + p)
 
     def _at(self, atom: Atom, one_hot: Atom) -> Any:
         """The value of a class-wise atom at one class."""
@@ -143,10 +140,12 @@ class Algebra:
     def simplified(self, poly: Poly) -> Poly:
         """No mixture is left as a factor, and none but a row's numbers multiply a one-hot."""
         total = Poly()
-        for monomial, factor in self._without_mixtures(poly).by_class().items():
+        for mixture in poly.atoms(Kind.MIXTURE):
+            poly = self._without(mixture, poly)
+        for monomial, factor in poly.by_class().items():
             term = Poly.of(monomial)
             for one_hot in term.atoms(Kind.ONE_HOT)[:1]:
-                term = term.substituted(lambda atom: self._at(atom, one_hot))  # noqa: B023
+                term = term.substituted(partial(self._at, one_hot=one_hot))
             total += term * factor
         return total
 

@@ -50,7 +50,7 @@ class Statistics:
 
     def __init__(self, algebra: Algebra, p: Atom, s: Atom, q: Atom | None) -> None:
         self._algebra, self._p, self._s, self._q = algebra, p, s, q
-        self.student, self.teacher = Keys.of(p), q and Keys.of(q)
+        self.student, self.teacher = Keys.of(p), Keys.of(q) if q else None
         scales = self.student.scale(p.parts[1]), self.student.scale(s.parts[1])
         self.scales = *scales, self.teacher.scale(q.parts[1]) if q and self.teacher else 1.0
         self.weights: Monomial | None = None

@@ -13,12 +13,12 @@ from ...core.nodes import aten, fastops, hint, value
 from ...core.reasons import Reason
 from ...core.rule import Proposal, Rule, any_call
 from ...cost import fusion
-from . import _cost, _emit, _layers, _plan, _rows
+from . import _cost, _emit, _layers, _plan, _roots, _rows
 from ._algebra import Atom, Kind
 from ._emit import Builder
 from ._layers import Layer, Use
 from ._plan import Plan
-from ._region import Root
+from ._rows import Root
 from ._statistics import GRADIENT_NEEDS
 
 RULE = Rule(order=20, example=lambda x, index: F.cross_entropy(x, index))
@@ -176,7 +176,7 @@ def _is_more_than_a_logsumexp(plan: Plan) -> bool:
 
 
 def _candidates(amax: Node) -> Iterator[Plan]:
-    for root in _plan.roots(amax):
+    for root in _roots.roots(amax):
         for greedy in (True, False):
             for plan in _plan.plans(root, greedy):
                 if _is_dense(plan) or (
@@ -192,12 +192,11 @@ def _proposal(plan: Plan) -> Proposal:
         _cost.of_logits(plan, is_dense),
     )
     reads = plan.root.node
-    if any(map(fusion.needs_padded_rows, plan.gradient_exits)) and not plan.leaks:
-        head = _layers.read_head(plan) if isinstance(plan.region.classes, int) else None
-        if head and not plan.statistics.teacher:
-            apply, cost = partial(_fuse_padded, plan, *head), _cost.of_logits(plan, False)
-        else:
-            cost = reasons.PADDED_LOGITS
+    is_ragged = plan.gradients and fusion.is_ragged(x) and isinstance(plan.region.classes, int)
+    if is_ragged and not plan.statistics.teacher and (head := _layers.read_head(plan)):
+        apply, cost = partial(_fuse_padded, plan, *head), _cost.of_logits(plan, False)
+    elif any(map(fusion.needs_padded_rows, plan.gradient_exits)) and not plan.leaks:
+        cost = reasons.PADDED_LOGITS
     if plan.gradients and not all(saved.may_save(root.node) for root in plan.region.roots):
         cost = reasons.SAVES_A_COPY
     return Proposal(x, apply, cost, reads)
@@ -207,7 +206,7 @@ def _proposal(plan: Plan) -> Proposal:
 def _propose(match: Match) -> Proposal | None:
     """The first that may pay, or else the first of all."""
     amax, first = match.output_node(), None
-    for proposal in map(_proposal, _candidates(amax)) if _plan.is_anchor(amax) else ():
+    for proposal in map(_proposal, _candidates(amax)) if _roots.is_anchor(amax) else ():
         if not isinstance(proposal.cost, Reason):
             return proposal
         first = first or proposal

@@ -1,6 +1,7 @@
 """Fuses a linear layer with all that a loss makes of its logits, so that they are never whole."""
 
 from functools import partial
+from typing import Any
 
 import torch.nn.functional as F
 from torch.fx import Node
@@ -11,7 +12,7 @@ from ...core.compat import Match
 from ...core.nodes import aten, fastops, value
 from ...core.reasons import Invalid
 from ...core.rule import Proposal, Rule, Stage, any_call
-from . import _cost, _emit, _layers, _plan
+from . import _cost, _emit, _layers, _plan, _roots
 from ._algebra import Poly
 from ._emit import Builder
 from ._layers import Layer, Use
@@ -20,7 +21,7 @@ from ._plan import Plan
 RULE = Rule(order=10, example=lambda x, index: F.cross_entropy(F.linear(x, x.cos()), index))
 
 _HEAD = fastops._head_stats.default
-_NO_GRADIENTS = "", None, None, [False] * 3
+_NO_GRADIENTS: tuple[object, ...] = "", None, None, [False] * 3
 
 
 def _operands(builder: Builder, layers: list[Layer]) -> tuple[object, ...]:
@@ -42,7 +43,7 @@ def _scaled(builder: Builder, gradient: Node, factor: Poly) -> Node:
 
 
 def _fuse(plan: Plan, layers: list[Layer], uses: list[Use], factor: Poly | None) -> None:
-    """With a `factor` the forward makes the gradients. Without, the backward makes the logits again."""
+    """With a `factor` the forward makes the gradients, and else the backward does all again."""
     forward, backward = _emit.builders(plan)
     needs_grad, of_gradients = [any(use.of == i for use in uses) for i in range(3)], _NO_GRADIENTS
     if factor:
@@ -70,9 +71,9 @@ def _fuse(plan: Plan, layers: list[Layer], uses: list[Use], factor: Poly | None)
 
 @RULE.rewrite("linear_cross_entropy", any_call(aten.amax.default))
 def _propose(match: Match) -> Proposal | None:
-    if not _plan.is_anchor(match.output_node()):
+    if not _roots.is_anchor(match.output_node()):
         return None
-    root = _plan.roots(match.output_node())[0]
+    root = _roots.roots(match.output_node())[0]
     plans = [*_plan.plans(root, greedy=True)]
     heads = ((plan, head) for plan in plans if (head := _layers.read_head(plan)))
     if (found := next(heads, None)) is None:
@@ -82,7 +83,7 @@ def _propose(match: Match) -> Proposal | None:
 
     plan, (layer, uses) = found
     layers = [layer, *filter(None, [_layers.read_teacher(plan)])]
-    # A checkpoint or a budget asks that nothing large be held, and stock too makes the logits again.
+    # A checkpoint or a budget asks that nothing large be held, and stock makes the logits again.
     is_checkpointed = bool(uses) and saved.is_recomputed_by_stock(layer.product)
     is_frozen = all(use.of == 0 for use in uses)
     factor = _plan.late_factor(plan, is_frozen) if uses and not is_checkpointed else None
@@ -98,9 +99,9 @@ def _propose(match: Match) -> Proposal | None:
 @RULE.rewrite("linear_cross_entropy", any_call(_HEAD), stage=Stage.SPLIT)
 def _drop_unread_gradients(match: Match) -> Proposal | None:
     """Each costs a matmul. None is read if the loss is detached, or if the backward makes them."""
-    node = match.output_node()
+    node: Any = match.output_node()
     is_read = [any(item.args[1] == i and item.users for item in node.users) for i in (2, 3, 4)]
-    if is_read == list(node.args[-1]):  # type: ignore[arg-type]
+    if is_read == list(node.args[-1]):
         return None
 
     def apply() -> None:
