@@ -58,7 +58,7 @@ SAVES_A_COPY = Reason(
 # The rewrite would change the program.
 LOGITS_NEEDED = Reason(
     "the logits are also returned or used",
-    "compile the loss alone, or call fastops.fuse_head(model)",
+    "compile the loss alone",
 )
 PART_NEEDED = Reason("its intermediate result is used elsewhere", "call the fastops op")
 HAS_POLICY = Reason(

@@ -22,7 +22,7 @@ from ..core.user_graph import example
 from .fusion import is_opaque, is_scatter
 from .hardware import Hardware, hardware
 
-_ALLOWANCE = 0.015  # for each of the two stages
+_ALLOWANCE = 0.015
 _SLOW_HOST = 2  # times the table's
 # Guards, allocations and autograd take about as long again as a step's launches.
 _AROUND_A_LAUNCH = 2
