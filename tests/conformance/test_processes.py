@@ -61,7 +61,8 @@ def test_a_full_memory_raises_and_the_next_call_works(op, device):
         "scatter_softmax": (x[:1], one, 0, rows),
         "cross_entropy": (x, many),
         "token_log_probs": (x, many),
-        "linear_cross_entropy": (x, x[:2], many),
+        **dict.fromkeys(["linear_cross_entropy", "linear_token_stats"], (x, x[:2], many)),
+        "linear_divergence": (x, x[:2], x, x[:2]),
     }.get(op.name) or map_inputs(lambda t: x, op.sample((1, 4), 1, device=device))
     small = op.sample((3, 40), 1, device=device)
     expected = op(*small)

@@ -177,7 +177,8 @@ def _check_sharded(mesh, function, args, placements, **keywords):
         trained = [t for t in tensors(args) if t.requires_grad]
         return result, *map(_whole, torch.autograd.grad(result.sin().sum(), trained))
 
-    torch.testing.assert_close(evaluate(map_tensors(place, args)), evaluate(args))
+    # By the second time, no placement is left.
+    torch.testing.assert_close(*(evaluate(map_tensors(place, args)) for _ in range(2)))
 
 
 def _every_function_on_dtensors(mesh):

@@ -9,7 +9,7 @@ from torch._functorch import config as autograd_config
 from torch.utils import checkpoint as checkpointing
 
 import fastops
-from inductor_patterns.core import reasons, report, saved
+from inductor_patterns.core import report, saved
 
 from .graphs import check_program, head_operands
 
@@ -86,7 +86,7 @@ def test_a_table_may_be_edited_after_its_lookup(firing, when, force):
 
 def test_logits_that_stock_does_not_save_may_be_edited(firing):
     def loss(h, w, t):
-        logits = F.linear(h, w).sigmoid().log1p()
+        logits = F.linear(h, w).tanh() * 3
         return F.cross_entropy(logits, t), logits
 
     def program(compile_):
@@ -95,10 +95,17 @@ def test_logits_that_stock_does_not_save_may_be_edited(firing):
         logits.detach().zero_()
         return gradients(result, h, w)
 
-    check_program(program)
-    if firing == "cpu":
-        why = [d.reason for d in fastops.explain(loss, *head_operands(firing))]
-        assert reasons.SAVES_A_COPY.why in why
+    assert "_logit_stats" in check_program(program)
+
+
+def test_a_loss_does_not_start_at_an_input_that_stock_does_not_save():
+    def program(compile_):
+        x = torch.randn(512, 4000, requires_grad=True)
+        result = compile_(lambda x: F.cross_entropy(x.tanh() * 3, torch.arange(512)))(x)
+        x.detach().zero_()
+        return result, *torch.autograd.grad(result, x)
+
+    assert "_logit_stats" not in check_program(program)
 
 
 @pytest.mark.parametrize("when", ["in the graph", "after the call"])

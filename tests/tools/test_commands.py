@@ -44,7 +44,7 @@ def _train(device, with_rules):
     ("without", "kernels"),
     [
         (["linear_cross_entropy", "cross_entropy"], ["log_softmax", "log_softmax_backward"]),
-        (["log_softmax"], ["cross_entropy_chunk", "linear_cross_entropy_stats"]),
+        (["log_softmax"], ["head_stats", "logit_pass"]),
     ],
 )
 def test_a_classifier_learns_the_same_curve(device, without, kernels):
@@ -56,6 +56,13 @@ def test_a_classifier_learns_the_same_curve(device, without, kernels):
     assert [k.removeprefix("fastops::").strip("_") for k in our_kernels] == [*kernels, "sum"]
     assert stock[-1] < stock[0] / 5
     assert ours == pytest.approx(stock, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.downloads
+def test_finetune_example():
+    example = Path(__file__).parents[2] / "examples" / "finetune.py"
+    assert "loss 2" in run_python(example, 2, "--batch", 2).stdout
 
 
 def test_demonstration():

@@ -215,13 +215,16 @@ def test_no_model_is_kept_alive(check):
 
 
 def test_a_compiled_function_is_explained_as_dynamic_as_it_is():
-    def loss(x, weight, scale):
-        return F.cross_entropy(F.linear(x, weight) / scale, torch.arange(4))
+    def probabilities(x, scale):
+        return (x / scale).softmax(1)
 
     fastops.enable(force=True)
-    args = torch.randn(4, 8), torch.randn(9, 8), 0.7
-    assert fastops.explain(torch.compile(loss), *args)[0].fired
-    assert "recompile" in fastops.explain(torch.compile(loss, dynamic=True), *args)[0].reason
+    args = torch.randn(4, 8), 0.7
+    assert fastops.explain(torch.compile(probabilities), *args)[0].fired
+    # A scale that varies leaves a softmax to Inductor.
+    assert not any(
+        m.fired for m in fastops.explain(torch.compile(probabilities, dynamic=True), *args)
+    )
 
 
 def _broken(x):

@@ -129,6 +129,7 @@ def plans(root: Root, greedy: bool) -> Iterator[Plan]:
     regions: list[Any] = [[root]]
     if greedy and (other := _roots.teacher(alone)):
         is_alike = torch.promote_types(value(other.node).dtype, torch.float32) == alone.dtype
+        is_alike &= nodes.are_equal([value(other.node).size(other.axis)], [alone.classes])
         regions = [[root, other], [other, root], [root]] if is_alike else regions
     for sides in regions:
         if plan := _plan(Region(sides, greedy) if len(sides) > 1 else alone):
