@@ -8,7 +8,8 @@ from fastops._tools.bench.programs.variants import OURS, STOCK, Variants
 pytestmark = [pytest.mark.codegen, pytest.mark.slow]
 
 # Where the rules must go on saving memory, the share of stock's that they may take.
-_GAINS = {"SAGEConv": 0.6, "GCNConv": 0.5, "GATConv, 4 heads": 0.5, "cross entropy": 0.7}
+_GAINS = {"SAGEConv": 0.6, "GCNConv": 0.5, "GATConv, 4 heads": 0.5, "cross entropy": 0.5}
+_GAINS |= dict.fromkeys(["label smoothing by hand", "GRPO", "distillation by Jensen-Shannon"], 0.5)
 
 
 @pytest.mark.parametrize("name", programs.load())

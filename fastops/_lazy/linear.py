@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+import weakref
 
 import torch
 from torch import Tensor, nn
@@ -12,30 +13,34 @@ from .._ops.core.arguments import FLOAT_DTYPES
 from .._ops.loss.head import autocast_layer
 from .logits import lazy_linear
 
-# An eager loss holds about five times the bytes of its logits, and a fused one copies the weight.
-_FEATURES_PER_ROW = 4
+# A fused loss holds about two more tensors of the weight's size than stock's does. That holds four
+# of the logits' size, or one if it is compiled.
+_ROWS_PER_FEATURE = {"eager": 0.5, "compiled": 2}
+
+_warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class FusedLinear(nn.Linear):
     _is_needed_whole = False  # by the loss, as an earlier step has shown
-    _has_warned = False
 
     def forward(self, input: Tensor) -> Tensor:
-        trains = torch.is_grad_enabled()
+        trains, is_compiled = torch.is_grad_enabled(), torch.compiler.is_compiling()
+        least = _ROWS_PER_FEATURE["compiled" if is_compiled else "eager"] * self.in_features
+        is_small = math.prod(input.shape[:-1]) < least
         is_one_token = input.dim() < 2 or input.size(-2) == 1
-        if not trains and (is_one_token or math.prod(input.shape[:-1]) <= self.in_features):
+        if self._is_needed_whole if trains else is_small or is_one_token:
             return super().forward(input)
-        if (trains and self._is_needed_whole) or (
-            torch.compiler.is_compiling() and _is_one_graph()
-        ):
-            return super().forward(input)
-        return self._lazily(input)
+        if is_small:
+            _warn_once(self, "the batch has too few tokens for fusing to save memory")
+        elif not is_compiled or not _is_one_graph(self):
+            return self._lazily(input)
+        return super().forward(input)
 
     @torch.compiler.disable
     def _lazily(self, x: Tensor) -> Tensor:
         given = layer = [x, self.weight, self.bias]
         if why := self._why_not(given):
-            self._warn(why)
+            _warn_once(self, why)
         elif torch.is_autocast_enabled(x.device.type):
             layer = autocast_layer(*given)
         # Torch is to say what is wrong with operands that do not fit.
@@ -57,29 +62,29 @@ class FusedLinear(nn.Linear):
             return f"fastops has no kernels for {x.dtype} on {x.device}"
         if _compat.needs_torch_ops() or _compat.is_jit_tracing():
             return "the model runs under torch.func, forward-mode AD or torch.jit.trace"
-        if (rows := math.prod(x.shape[:-1])) * _FEATURES_PER_ROW < self.in_features:
-            return f"a batch of {rows} tokens has fewer logits than the head has weights"
         return None
-
-    def _warn(self, why: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(f"fastops.fuse_head: the logits are stored, since {why}", stacklevel=2)
 
     def _give_up(self, reader: str) -> None:
         self._is_needed_whole = True
-        self._warn(f"the loss reads them with `{reader}`; torch.compile may fuse such a loss")
+        _warn_once(self, f"the loss reads them with `{reader}`; torch.compile may fuse such a loss")
+
+
+# Dynamo runs these two while it traces, and leaves them out of the graph.
+@torch.compiler.assume_constant_result
+def _warn_once(layer: nn.Module, why: str) -> None:
+    if layer not in _warned:
+        _warned.add(layer)
+        warnings.warn(f"fastops.fuse_head: the logits are stored, since {why}", stacklevel=2)
 
 
 @torch.compiler.assume_constant_result
-def _is_one_graph() -> bool:
-    """Lazy logits live outside the graph, so they break it."""
-    is_one = torch.compiler.is_exporting() or _compat.forbids_graph_breaks()
-    if is_one and not torch.compiler.is_exporting():
-        warnings.warn(
-            "fastops.fuse_head: under fullgraph=True, logits that the compiled function returns "
-            "are stored; return the loss alone",
-            stacklevel=1,
+def _is_one_graph(layer: nn.Module) -> bool:
+    """Lazy logits live outside the graph, so they would break it."""
+    if torch.compiler.is_exporting():
+        return True
+    if is_one := _compat.forbids_graph_breaks():
+        _warn_once(
+            layer, "fullgraph=True is set, unless the compiled function returns only the loss"
         )
     return is_one
 

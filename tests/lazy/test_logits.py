@@ -186,6 +186,14 @@ def test_inference(device):
     torch.testing.assert_close(logits, expected.detach())
 
 
+@pytest.mark.parametrize(("rows", "compiles"), [(7, False), (31, True)])
+def test_a_batch_that_is_too_small_to_gain(rows, compiles):
+    head = fastops.fuse_head(nn.Linear(16, V))
+    layer = torch.compile(head, backend="eager", fullgraph=True) if compiles else head
+    with pytest.warns(UserWarning, match="too few tokens"):
+        assert type(layer(torch.randn(rows, 16))) is torch.Tensor
+
+
 def test_what_cannot_be_fused():
     with pytest.raises(TypeError, match="a module or a Trainer, but is a str"):
         fastops.fuse_head("gpt2")

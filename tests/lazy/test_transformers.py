@@ -27,7 +27,7 @@ def _step(model, tokens):
 def _check(device, name, prepare):
     stock = MODELS[name]().to(device)
     ours = prepare(fastops.fuse_head(copy.deepcopy(stock)))
-    for length in (7, 9, 12):
+    for length in (11, 13):
         tokens = torch.randint(3, VOCABULARY, (3, length), device=device)
         torch.testing.assert_close(_step(ours, tokens), _step(stock, tokens))
     return kernels_run(_step, ours, tokens)
@@ -47,7 +47,7 @@ def test_one_graph_leaves_the_head_to_the_rules(device):
     fastops.enable("linear_cross_entropy", force=True)
     model = fastops.fuse_head(MODELS["Llama"]().to(device))
     loss_of = torch.compile(lambda t: model(input_ids=t, labels=t).loss, fullgraph=True)
-    tokens = torch.randint(3, VOCABULARY, (3, 7), device=device)
+    tokens = torch.randint(3, VOCABULARY, (3, 11), device=device)
     with pytest.warns(UserWarning, match="fullgraph"):
         torch.testing.assert_close(loss_of(tokens), model(input_ids=tokens, labels=tokens).loss)
     assert HEAD in kernels_run(loss_of, tokens)
@@ -79,7 +79,7 @@ def test_an_adapter_on_the_head_is_right_and_says_why(device):
 
 def _trainer(device, folder, name, fuses, lora=False, **settings):
     torch.manual_seed(0)
-    examples = [{"input_ids": row, "labels": row} for row in torch.randint(3, VOCABULARY, (16, 9))]
+    examples = [{"input_ids": row, "labels": row} for row in torch.randint(3, VOCABULARY, (16, 17))]
     if name == "T5":  # the label smoother takes away the labels, from which T5 makes these
         examples = [example | {"decoder_input_ids": example["labels"]} for example in examples]
     arguments = hf.TrainingArguments(

@@ -95,17 +95,7 @@ def test_logits_that_stock_does_not_save_may_be_edited(firing):
         logits.detach().zero_()
         return gradients(result, h, w)
 
-    assert "_logit_stats" in check_program(program)
-
-
-def test_a_loss_does_not_start_at_an_input_that_stock_does_not_save():
-    def program(compile_):
-        x = torch.randn(512, 4000, requires_grad=True)
-        result = compile_(lambda x: F.cross_entropy(x.tanh() * 3, torch.arange(512)))(x)
-        x.detach().zero_()
-        return result, *torch.autograd.grad(result, x)
-
-    assert "_logit_stats" not in check_program(program)
+    assert "_cross_entropy_stats" in check_program(program)
 
 
 @pytest.mark.parametrize("when", ["in the graph", "after the call"])

@@ -23,8 +23,6 @@ _ATEN_CALLS = 6  # for each chunk, and again around them all
 _FEWEST_CLASSES = {"cpu": 512, "cuda": 4096}
 # Logits that would take more of the device's memory than this are made again in the backward.
 _LARGE_SHARE = 1 / 8
-# On the CPU they are also made again if that leaves this share of the gain.
-_GAIN_LEFT = 1 / 4
 
 
 def _times(plan: Plan, growth: int) -> tuple[float, float, float]:
@@ -96,10 +94,7 @@ def takes_much_memory(plan: Plan) -> bool:
     return size > _LARGE_SHARE * _memory(value(plan.root.node).device)
 
 
-def of_head(
-    plan: Plan, layers: list[Layer], trains_weight: bool, repeats: bool
-) -> Estimate | Reason:
-    """If it `repeats`, it makes the logits once more than stock does."""
+def of_head(plan: Plan, layers: list[Layer], trains_weight: bool) -> Estimate | Reason:
     x, classes = value(plan.root.node), hint(plan.region.classes)
     widths = [hint(layer.x.shape[1]) or 0 for layer in layers]
     if hinted_shape(x) is None or classes is None or not all(widths):
@@ -120,12 +115,7 @@ def of_head(
             return Cost(0, 0, 2 * calls_us, reasons.FEW_LOGITS, elements=elements)
         stock_us += len(layers) * model.mapping_us(device, size)
         our_us += len(layers) * model.mapping_us(device, size / _CHUNKS) + weights_us
-        host_us = (_CHUNKS + 1) * calls_us * (1 + repeats)
-        if repeats:
-            matmuls_us = 2 * sum(widths) * size / x.itemsize / device.flops_per_us
-            if x.is_cuda or matmuls_us > (1 - _GAIN_LEFT) * (stock_us - our_us):
-                return Cost(0, matmuls_us, host_us, reasons.FOURTH_MATMUL, elements=elements)
-            our_us += matmuls_us
+        host_us = (_CHUNKS + 1) * calls_us
         return Cost(
             stock_us, our_us, host_us, reasons.MANY_WEIGHTS, saves_memory=True, elements=elements
         )

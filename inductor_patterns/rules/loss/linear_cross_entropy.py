@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ...core import nodes, reasons, saved
 from ...core.compat import Match
 from ...core.nodes import aten, fastops, value
-from ...core.reasons import Invalid
+from ...core.reasons import Invalid, Reason
 from ...core.rule import Proposal, Rule, Stage, any_call
 from . import _cost, _emit, _layers, _plan, _roots
 from ._algebra import Poly
@@ -90,8 +90,9 @@ def _propose(match: Match) -> Proposal | None:
     if uses and not factor and layer.product.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
         raise Invalid(reasons.HAS_POLICY)
     is_free = is_checkpointed or _cost.takes_much_memory(plan)
-    repeats = bool(uses) and not factor and not is_free
-    cost = _cost.of_head(plan, layers, any(use.of == 1 for use in uses), repeats)
+    cost = _cost.of_head(plan, layers, any(use.of == 1 for use in uses))
+    if uses and not factor and not is_free and not isinstance(cost, Reason):
+        cost = reasons.FOURTH_MATMUL
     apply = partial(_fuse, plan, layers, uses, factor)
     return Proposal(value(plan.root.node), apply, cost, reads=layer.x.node)
 
