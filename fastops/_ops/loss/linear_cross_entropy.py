@@ -30,14 +30,12 @@ def _head_and_form(args: Sequence[Any], classes: int | None = None) -> tuple[Hea
 
 def _scaled(gradient: Tensor, factors: Tensor, like: Tensor) -> Tensor:
     """`factors` is not 0-d, or it would be rounded to the 16 bits of a gradient first."""
-    if like.dtype in HALF_DTYPES and like.is_cuda and type(factors) is Tensor and like.numel():
-        # Torch's kernel for unlike dtypes takes four times as long.
-        rows = gradient.view(gradient.size(0), -1)
-        operands = [rows, factors.view(-1, 1).expand_as(rows)]
-        return edge_map(operands, [], _PRODUCT, 0, factors.dtype, like.dtype).view(like.shape)
-    # A plain product would be float32.
-    out = like.new_empty(gradient.shape) if like.dtype in HALF_DTYPES else None
-    return torch.mul(gradient, factors, out=out).view(like.shape)
+    if like.dtype not in HALF_DTYPES or type(factors) is not Tensor or not like.numel():
+        return (gradient * factors).to(like.dtype).view(like.shape)
+    # Torch's product would be float32, and on a GPU takes four times as long. Inductor's does not.
+    rows = gradient.view(gradient.size(0), -1)
+    operands = [rows, factors.view(-1, 1).expand_as(rows)]
+    return edge_map(operands, [], _PRODUCT, 0, factors.dtype, like.dtype).view(like.shape)
 
 
 class _LinearCrossEntropy(Loss):
