@@ -18,56 +18,18 @@ from .form import Form, argument
 from .graph import Call, Computed, Layer, OfLayer, OfLoss, OfStep, Recipe
 from .tensor import Lazy
 
+# Functions and properties, by their names.
 _OF_METADATA = {
-    *[
-        "shape",
-        "dtype",
-        "device",
-        "layout",
-        "ndim",
-        "itemsize",
-        "nbytes",
-        "is_cuda",
-        "is_cpu",
-        "is_meta",
-        "is_sparse",
-    ],
-    *[
-        "is_nested",
-        "is_quantized",
-        "is_mps",
-        "is_xpu",
-        "is_xla",
-        "requires_grad",
-        "is_leaf",
-        "grad_fn",
-        "_base",
-    ],
-    *[
-        "size",
-        "dim",
-        "numel",
-        "nelement",
-        "stride",
-        "element_size",
-        "is_contiguous",
-        "is_floating_point",
-    ],
-    *["is_complex", "get_device", "__len__", "output_nr", "_version"],
+    *("shape", "size", "ndim", "dim", "__len__", "numel", "nelement", "stride", "is_contiguous"),
+    *("dtype", "itemsize", "element_size", "nbytes", "is_floating_point", "is_complex"),
+    *("device", "get_device", "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_xla"),
+    *("layout", "is_sparse", "is_nested", "is_quantized"),
+    *("requires_grad", "is_leaf", "grad_fn", "output_nr", "_base", "_version"),
 }
 _OF_AUTOGRAD = {"register_hook", "retain_grad", "retains_grad", "grad"}
 _RESHAPES = {
-    *[
-        "view",
-        "reshape",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-        "contiguous",
-        "clone",
-        "detach",
-    ]
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("contiguous", "clone", "detach"),
 }
 _PERMUTATIONS = {"transpose", "permute", "movedim", "swapaxes", "mT"}
 _CASTS = {"float", "to", "type"}
