@@ -59,7 +59,7 @@ def train(options: argparse.Namespace, with_fastops: bool) -> Run:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak
     with profile(activities=[ProfilerActivity.CPU], acc_events=True) as recording:
-        model(input_ids=(tokens := passages[:2].to(model.device)), labels=tokens)
+        model(input_ids=(tokens := passages[: options.batch].to(model.device)), labels=tokens)
     ran_fastops = any(event.name.startswith("fastops::") for event in recording.events())
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     return Run(losses, seconds, peak >> 20, ran_fastops)

@@ -62,7 +62,7 @@ def test_a_classifier_learns_the_same_curve(device, without, kernels):
 @pytest.mark.downloads
 def test_finetune_example():
     example = Path(__file__).parents[2] / "examples" / "finetune.py"
-    assert "loss 2" in run_python(example, 2, "--batch", 2).stdout
+    assert "loss 2" in run_python(example, 2, "--batch", 4).stdout
 
 
 def test_demonstration():
