@@ -65,6 +65,22 @@ def test_the_forward_saves_no_wide_zeros_for_the_backward(device):
     assert max(tensor.nbytes for tensor in result.grad_fn.saved_tensors) < x.nbytes
 
 
+def test_sums_that_are_added_share_an_accumulator(device):
+    def step(x, edges):
+        pairs = zip(edges[::2], edges[1::2], strict=True)
+        return sum((x[a] * x[b]).sum(-1, dtype=torch.float32).sum() for a, b in pairs) + x.sum()
+
+    x = torch.ones(1000, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
+    edges, compiled = torch.randint(4, (4, 2000), device=device), torch.compile(step)
+
+    def gradient():
+        return torch.autograd.grad(compiled(x, edges), x)[0]
+
+    counts = 1 + edges.flatten().bincount(minlength=1000)
+    torch.testing.assert_close(gradient(), counts[:, None].expand_as(x).to(x), rtol=2**-7, atol=0)
+    assert footprint(gradient).peak_bytes < 4 * x.nbytes
+
+
 def add(bank, index, values):
     bank.index_put_((index,), values, accumulate=True)
 

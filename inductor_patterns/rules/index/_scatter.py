@@ -85,7 +85,7 @@ def identity(index: Node) -> Any:
     return _as_view(before_reshapes(index))
 
 
-def _constant(node: Node) -> Any:
+def constant(node: Node) -> Any:
     """The number that fills `node`, if one does."""
     node = nodes.before(node, *RESHAPES, *REPEATS)
     filler = node.args[1] if node.target is aten.full.default else None
@@ -93,7 +93,7 @@ def _constant(node: Node) -> Any:
 
 
 def is_zeros(node: Node) -> bool:
-    filler = _constant(node)
+    filler = constant(node)
     return filler == 0 and math.copysign(1, filler) > 0
 
 

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ...core import nodes
 from ...core.nodes import aten, hint, likely_size, value
 from ...core.user_graph import varies
+from . import _accumulators
 from ._scatter import Scatter
 
 # Up to this many additions, comparing all pairs of indices is quicker than a sort. It takes
@@ -74,4 +75,4 @@ def replace(root: Node, scatter: Scatter, may_guard: bool) -> None:
         return _into_whole(base, dim, index, terms, nodes.is_backward(root))
 
     operands = scatter.base, scatter.index, scatter.values, scatter.mask and scatter.mask.node
-    nodes.replace(root, lambda call: nodes.inline(call, widened, *operands))
+    _accumulators.share(nodes.replace(root, lambda call: nodes.inline(call, widened, *operands)))
