@@ -52,10 +52,15 @@ TORCH_FUNCTION_MODULES = "torch", "torch._tensor", "torch.nn.functional"
 ACTIVE_DRIVER = "_active"
 
 
+@functools.cache
+def _deferred(name: str) -> Any:
+    return pkgutil.resolve_name(DEFERRED[name])
+
+
 def __getattr__(name: str) -> Any:
     if name not in DEFERRED:
         raise AttributeError(name)
-    return pkgutil.resolve_name(DEFERRED[name])
+    return _deferred(name)
 
 
 def _private(name: str, stand_in: Any) -> Any:
@@ -105,19 +110,14 @@ def redispatch_below_autograd(op: Any, keyset: DispatchKeySet, *args: Any) -> An
         return op.redispatch(keyset & _AFTER_AUTOGRAD, *args)
 
 
-@functools.cache
-def _resolved(name: str) -> Any:
-    return __getattr__(name)
-
-
 def without_subclass(function: Any, args: Any, kwargs: Any) -> Any:
-    with _resolved("no_subclass_functions")():
+    with _deferred("no_subclass_functions")():
         return function(*args, **kwargs or {})
 
 
 def forbids_graph_breaks() -> bool:
     """While Dynamo traces."""
-    return _resolved("dynamo_translator").current_tx().one_graph
+    return _deferred("dynamo_translator").current_tx().one_graph
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

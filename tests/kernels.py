@@ -73,12 +73,12 @@ def head(width, names, needs_grad, rows=1024, sum_dtype=bf16):
         x, None, None, floats(rows, dtype=torch.bool), labels, floats(1, rows), labels
     )
     layers = [floats(5001, width, dtype=bf16), floats(5001, dtype=bf16)], []
-    options = Numbers(), None, names, False, "log_prob", needs_grad
+    request = chunks._Request(Numbers(), None, names, False, "log_prob", needs_grad)
     results = floats(len(names.split()), rows), ints(0)
     with mock.patch.object(
         own_head.index, "index_to_csr", lambda i, n, *_: (ints(n + 1), torch.arange(len(i)))
     ):
-        own_head.run(given, layers, chunks._Plan(512, sum_dtype), *results, *options)
+        own_head.run(given, layers, request, chunks._Plan(512, sum_dtype), *results)
 
 
 HOPPER_CALLS = {

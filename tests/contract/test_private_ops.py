@@ -70,7 +70,7 @@ def _valid_calls(device):
             *(*logits, names, index[None], table.clone(), index.clone(), True),
             *(*grads, x.clone(), True),
         ),
-        "_logit_stats": (*logits, names, index[None], True),
+        "_logit_stats": (*logits, names, index[None], True, grads[0]),
         "_logit_gradient": (*logits, names, table, *grads),
         "_logit_gradient_": (x.clone(), *logits[1:], names, table, *grads),
         "_head_stats": (

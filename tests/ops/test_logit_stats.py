@@ -32,9 +32,8 @@ def run(x, other, names, numbers, grads=None, live=None, padding=0):
     if grads is None:
         grads = torch.arange(1, 1 + len(trained) * rows).view(-1, rows).cos().to(share)
         grads[[name == "sum_log_probs" for name in trained]] /= classes
-    every = " ".join([names, *stats.needed_for(trained)])
-    shared = x, other, classes, numbers, None, share, live, every
-    table, argmax = stats.logit_stats(*shared, picks, True)
+    shared = x, other, classes, numbers, None, share, live, names
+    table, argmax = stats.logit_stats(*shared, picks, True, " ".join(trained))
     gradient = stats.logit_gradient(*shared, table, " ".join(trained), grads, picks)
 
     wide = x[:, :classes].double().requires_grad_()
@@ -94,7 +93,7 @@ def test_the_keys_themselves(backend):
     x = torch.randn(3, 1203, device=backend.device)
     picks = torch.stack([x.argmin(1), x.argmax(1)])
     numbers, names = Numbers(slope=-1.0), "key log_prob sum_keys max"
-    table, _ = stats.logit_stats(x, None, 1203, numbers, None, None, None, names, picks, False)
+    table, _ = stats.logit_stats(x, None, 1203, numbers, None, None, None, names, picks, False, "")
     assert_same(table[0], table[3])
     torch.testing.assert_close(table, reference_stats(x, None, numbers, None, names, picks)[0])
 
@@ -133,7 +132,7 @@ def test_numbers_that_vary(backend):
     x, other = operands(TEACHER, (2, 99), torch.float32, backend.device)
     factors, ones = x.new_tensor(CAPPED[:4]), Numbers(1, 1, 1, 1, *CAPPED[4:])
     varying, fixed = (
-        stats.logit_stats(x, other, 99, *numbers, None, None, "entropy kl", None, False)[0]
+        stats.logit_stats(x, other, 99, *numbers, None, None, "entropy kl", None, False, "")[0]
         for numbers in [(ones, factors), (CAPPED, None)]
     )
     assert_same(varying, fixed)

@@ -12,7 +12,7 @@ from ..core.arguments import opmath_dtype
 from ..core.registry import define_composite
 from .float16 import gradient_scale
 from .matmuls import TILE, Layer, multiply
-from .stats import GRADS, ROWS, Numbers, as_rows, empty_stats, logit_pass_
+from .stats import GRADS, NO_GRADIENT, ROWS, Numbers, as_rows, empty_stats, logit_pass_
 
 # Each chunk rounds a bfloat16 sum once more. Up to this many stay within twice stock's error.
 _MOST_CHUNKS = 4
@@ -41,9 +41,37 @@ class _Rows(NamedTuple):
     grads: Tensor | None
     spikes: Tensor | None
 
-    def __call__(self, rows: slice | Tensor) -> "_Rows":
+    def take(self, rows: Tensor) -> "_Rows":
         matrices: Any = (t if t is None else t[rows] for t in self[:2])
         return _Rows(*matrices, *(t if t is None else t[..., rows] for t in self[2:]))
+
+
+class _Request(NamedTuple):
+    """The arguments of `_head_stats` that are the same for every row."""
+
+    numbers: Sequence[float]
+    factors: Tensor | None
+    names: str
+    finds_argmax: bool
+    grad_names: str
+    needs_grad: Sequence[bool]  # the input, the weight and the bias
+
+    @property
+    def has_stats(self) -> bool:
+        return bool(self.names) or self.finds_argmax
+
+    def on_chunk(
+        self, rows: _Rows, span: slice, table: Tensor, argmax: Tensor, out: Tensor | None
+    ) -> tuple[Any, ...]:
+        """The arguments of `_logit_pass_` from `numbers` to `out`."""
+        share, live, picks, grads, spikes = (t if t is None else t[..., span] for t in rows[2:])
+        stats = self.names, picks, table[:, span], argmax[span] if self.finds_argmax else None, True
+        gradient = NO_GRADIENT if out is None else (self.grad_names, grads, spikes, out)
+        return self.numbers, self.factors, share, live, *stats, *gradient
+
+
+# The weight and any bias of the student's layer, and of any teacher's.
+_Layers = tuple[Sequence[Tensor], Sequence[Tensor]]
 
 
 def _round_up(n: int, step: int) -> int:
@@ -81,18 +109,16 @@ def _empty_gradients(
     )
 
 
-def _run_chunks(
-    rows: _Rows, trained: int, layers: Sequence[Sequence[Tensor]], *args: Any
-) -> list[Tensor]:
-    """Only the first `trained` rows have a gradient. `layers` are the tensors after each input."""
-    numbers, factors, names, finds_argmax, grad_names, needs_grad = args
-    count, classes = rows.x.size(0), layers[0][0].size(0)
+def _run_chunks(rows: _Rows, trained: int, layers: _Layers, request: _Request) -> list[Tensor]:
+    """Only the first `trained` rows have a gradient."""
+    count, classes, needs_grad = rows.x.size(0), layers[0][0].size(0), request.needs_grad
     plan = _plan(rows.x, count, classes, needs_grad[1])
     student: Any
+    other: Any
     student, teacher = (
         Layer(*layer, rows=min(plan.rows, count)) if layer else None for layer in layers
     )
-    table, argmax = empty_stats(rows.x, names, finds_argmax)
+    table, argmax = empty_stats(rows.x, request.names, request.finds_argmax)
     gradients = _empty_gradients(rows.x[:trained], student.matrix, needs_grad, plan.sum_dtype)
     for_x, for_matrix, for_bias = gradients
     for_bias.zero_()
@@ -100,64 +126,56 @@ def _run_chunks(
         for_matrix.zero_()
 
     for first in range(0, count, max(plan.rows, 1)):
-        span = slice(first, first + plan.rows)
-        chunk, length = rows(span), min(trained - first, plan.rows)
-        logits = other = grads = None  # makes room
-        logits = student(chunk.x)
-        other = teacher(chunk.other) if teacher else chunk.other
-        wanted = names, chunk.picks, table[:, span], argmax[span] if finds_argmax else None, True
-        grads = (grad_names, chunk.grads, chunk.spikes, logits) if length > 0 else ("", *[None] * 3)
-        common = classes, numbers, factors, chunk.share, chunk.live
-        logit_pass_(logits, other, *common, *wanted, *grads, True)
-        if length <= 0:
+        span, length = slice(first, first + plan.rows), min(trained - first, plan.rows)
+        logits = out = None  # makes room
+        x, other = rows.x[span], rows.other if rows.other is None else rows.other[span]
+        logits, other = student(x), teacher(other) if teacher else other
+        out = logits if length > 0 else None
+        logit_pass_(logits, other, classes, *request.on_chunk(rows, span, table, argmax, out), True)
+        if out is None:
             continue
-        logits = logits[:length]
+        out = out[:length]
         if needs_grad[0]:
-            multiply(for_x[span], logits, student.matrix, False)
+            multiply(for_x[span], out, student.matrix, False)
         if needs_grad[1]:
-            multiply(for_matrix, logits.T, chunk.x[:length], first > 0)
+            multiply(for_matrix, out.T, x[:length], first > 0)
         if needs_grad[2]:
-            for_bias += torch.ops.fastops._sum.default(logits, 0, for_bias.dtype)[0]
-    student = teacher = logits = other = None  # makes room for the cast
-    return [
-        table,
-        argmax,
-        for_x,
-        for_matrix[:classes].to(gradient_dtype(rows.x.dtype)),
-        for_bias[:classes],
-    ]
+            for_bias += torch.ops.fastops._sum.default(out, 0, for_bias.dtype)[0]
+    student = teacher = logits = other = out = None  # makes room for the cast
+    for_matrix = for_matrix[:classes].to(gradient_dtype(rows.x.dtype))
+    return [table, argmax, for_x, for_matrix, for_bias[:classes]]
 
 
-def _run_some_rows(rows: _Rows, layers: Any, *args: Any) -> list[Tensor]:
+def _run_every_row(rows: _Rows, layers: _Layers, request: _Request) -> list[Tensor]:
+    # A NaN in a row that is not live must not reach the weight's gradient.
+    if request.needs_grad[1] and rows.live is not None:
+        rows = rows._replace(x=rows.x.where(rows.live[:, None], 0))
+    return _run_chunks(rows, rows.x.size(0) * any(request.needs_grad), layers, request)
+
+
+def _run_some_rows(rows: _Rows, layers: _Layers, request: _Request) -> list[Tensor]:
     """Leaves out of the matmuls the rows that need no statistics, or no gradient."""
-    count, (_, _, names, finds_argmax, _, needs_grad) = rows.x.size(0), args
+    given = None if layers[1] else rows.other
+    if given is not None and given.stride(0):  # logits or weights, which would have to be copied
+        return _run_every_row(rows, layers, request)
+    count = rows.x.size(0)
     live = rows.x.new_ones(count, dtype=torch.bool) if rows.live is None else rows.live
     trains = live & (False if rows.grads is None else rows.grads.any(0))
     trained, others = trains.nonzero()[:, 0], (live & ~trains).nonzero()[:, 0]
-    order = torch.cat([trained, others]) if names or finds_argmax else trained
-    is_whole = order.size(0) == count and trained.size(0) in (0, count)
-    # Given logits or weights would have to be copied.
-    if is_whole or (rows.other is not None and not layers[1] and rows.other.stride(0)):
-        return _run_every_row(rows, layers, *args)
-    shared = rows.other is not None and not layers[1]
-    some = (
-        rows._replace(other=None, live=None)(order) if shared else rows._replace(live=None)(order)
-    )
-    some = some._replace(other=rows.other[: order.size(0)]) if shared else some
-    table, argmax, for_x, *sums = _run_chunks(some, trained.size(0), layers, *args)
-    return [
-        table.new_zeros(table.size(0), count).index_copy_(1, order, table),
-        argmax.new_zeros(count).index_copy_(0, order, argmax) if finds_argmax else argmax,
-        for_x.new_zeros(rows.x.shape).index_copy_(0, trained, for_x) if needs_grad[0] else for_x,
-        *sums,
-    ]
+    order = torch.cat([trained, others]) if request.has_stats else trained
+    if order.size(0) == count and trained.size(0) in (0, count):
+        return _run_every_row(rows, layers, request)
 
-
-def _run_every_row(rows: _Rows, layers: Any, *args: Any) -> list[Tensor]:
-    needs_grad = args[-1]
-    if needs_grad[1] and rows.live is not None:  # or a NaN there would reach the weight's gradient
-        rows = rows._replace(x=rows.x.where(rows.live[:, None], 0))
-    return _run_chunks(rows, rows.x.size(0) * any(needs_grad), layers, *args)
+    some = rows._replace(other=rows.other if layers[1] else None, live=None).take(order)
+    if given is not None:  # one row that stands for all
+        some = some._replace(other=given[: order.size(0)])
+    table, argmax, for_x, *sums = _run_chunks(some, trained.size(0), layers, request)
+    table = table.new_zeros(table.size(0), count).index_copy_(1, order, table)
+    if request.finds_argmax:
+        argmax = argmax.new_zeros(count).index_copy_(0, order, argmax)
+    if request.needs_grad[0]:
+        for_x = for_x.new_zeros(rows.x.shape).index_copy_(0, trained, for_x)
+    return [table, argmax, for_x, *sums]
 
 
 def _has_own_matmuls(x: Tensor, classes: int) -> bool:
@@ -165,7 +183,7 @@ def _has_own_matmuls(x: Tensor, classes: int) -> bool:
     return is_hopper and x.dtype == torch.bfloat16 and x.numel() * classes >= _LEAST_PRODUCTS
 
 
-def _can_count_on_device(rows: _Rows, layers: Any) -> bool:
+def _can_count_on_device(rows: _Rows, layers: _Layers) -> bool:
     is_given = rows.other is not None and not layers[1]
     if is_given or not _has_own_matmuls(rows.x, layers[0][0].size(0)):
         return False
@@ -175,12 +193,12 @@ def _can_count_on_device(rows: _Rows, layers: Any) -> bool:
     return all(head.fits(weight) and weight.dtype == rows.x.dtype for weight in weights)
 
 
-def _run_counting_on_device(rows: _Rows, layers: Any, *args: Any) -> list[Tensor]:
+def _run_counting_on_device(rows: _Rows, layers: _Layers, request: _Request) -> list[Tensor]:
     from ..._triton.logits import head
 
-    _, _, names, finds_argmax, _, needs_grad = args
-    plan = _plan(rows.x, rows.x.size(0), layers[0][0].size(0), needs_grad[1])
-    return head.run(rows, layers, plan, *empty_stats(rows.x, names, finds_argmax), *args)
+    plan = _plan(rows.x, rows.x.size(0), layers[0][0].size(0), request.needs_grad[1])
+    table, argmax = empty_stats(rows.x, request.names, request.finds_argmax)
+    return head.run(rows, layers, request, plan, table, argmax)
 
 
 def _run(*args: Any) -> tuple[Tensor, ...]:
@@ -194,15 +212,13 @@ def _run(*args: Any) -> tuple[Tensor, ...]:
         classes = layer[1].size(0)
         scale = gradient_scale(grad_names, grads, given, classes, Numbers(*numbers), factors)
         rows = rows._replace(grads=grads * scale)
-    run = (
-        _run_counting_on_device
-        if _can_count_on_device(rows, layers)
-        else _run_some_rows
-        if x.is_cpu
-        else _run_every_row
-    )
-    options = numbers, factors, names, finds_argmax, grad_names, needs_grad
-    results = run(rows, layers, *options)
+    request = _Request(numbers, factors, names, finds_argmax, grad_names, needs_grad)
+    if _can_count_on_device(rows, layers):
+        results = _run_counting_on_device(rows, layers, request)
+    elif x.is_cpu:
+        results = _run_some_rows(rows, layers, request)
+    else:  # counting the rows would wait for the GPU
+        results = _run_every_row(rows, layers, request)
     if scale is not None:
         for gradient in results[2:]:
             gradient.div_(scale)

@@ -75,14 +75,13 @@ def _as_statistics(
 ) -> tuple[Form, tuple[Any, ...]]:
     """With the arguments that the kernels of the forward and the backward share."""
     form = cross_entropy_form(target, weight, options, x.size(1), x.dtype)
-    names = " ".join([form.names, *stats.needed_for(form.names.split())])
-    return form, (x, form.weights, x.size(1), stats.Numbers(), None, None, None, names)
+    return form, (x, form.weights, x.size(1), stats.Numbers(), None, None, None, form.names)
 
 
 def _of_probabilities(x: Tensor, target: Tensor, weight: Any, dim: int, options: Options) -> Any:
     """The result, the statistics, and what a mean was divided by."""
     form, logits = _as_statistics(x, target, weight, options)
-    table, _ = stats.logit_stats(*logits, None, False)
+    table, _ = stats.logit_stats(*logits, None, False, form.names)
     losses = form.losses(table[: len(form.coefficients)])
     result, divisor = reduce_loss(losses, x.shape[:1], options)
     return result, table, divisor

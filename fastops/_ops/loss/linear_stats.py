@@ -38,6 +38,9 @@ class _OfHead(Operator):
 
     fake = run
 
+    def batched(self, *args: Any) -> Any:
+        return self.for_each_example(*args)
+
     def _check_layer(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
         check_layer(self.name, x, matrix, bias)
         if guard_or_false(matrix.size(0) == 0):
@@ -85,9 +88,6 @@ class _LinearTokenStats(_OfHead):
         lines = log_prob, entropy, row_max * head.scale + log_sum, argmax * head.live
         return tuple(_per_row(line, x) for line in lines)
 
-    def batched(self, *args: Any) -> Any:
-        return self.for_each_example(*args)
-
     def on_dtensors(self, *args: Any) -> Any:
         shards, (x, matrix, target, bias, *options) = sharded.shards_of(self.check(*args))
         x, target = map(shards.by_rows, (x, target))
@@ -134,9 +134,6 @@ class _LinearDivergence(_OfHead):
         share = x.new_full((head.x.size(0),), beta, dtype=opmath_dtype(x.dtype))
         table, _ = statistics(head._replace(share=share), "mixture_kl teacher_mixture_kl", False)
         return _per_row((1 - beta) * table[0] + beta * table[1], x)
-
-    def batched(self, *args: Any) -> Any:
-        return self.for_each_example(*args)
 
     def on_dtensors(self, *args: Any) -> Any:
         shards, given = sharded.shards_of(self.check(*args))

@@ -16,9 +16,10 @@ def _keys(logits: Tensor, slope: float, cap: float) -> Tensor:
     return scaled.tanh() * cap if cap else scaled
 
 
-def _expectation(log_probs: Tensor, values: Tensor) -> Tensor:
+def expectation(log_probs: Tensor, values: Tensor, dim: int = 1) -> Tensor:
+    """What has no probability adds nothing, even if its value is infinite."""
     probs = log_probs.exp()
-    return (probs * values.where(probs != 0, 0)).sum(1)
+    return (probs * values.where(probs != 0, 0)).sum(dim)
 
 
 def reference_stats(
@@ -52,7 +53,7 @@ def reference_stats(
         return probs.clamp(min=torch.finfo(probs.dtype).tiny).log()
 
     def kl(side: str, to: str) -> Tensor:
-        return _expectation(log_probs(side), log_probs(side) - log_probs(to))
+        return expectation(log_probs(side), log_probs(side) - log_probs(to))
 
     labels = iter(() if picks is None else picks)
     formulas: dict[str, Callable[[], Tensor]] = {
@@ -70,7 +71,7 @@ def reference_stats(
     of_each_side: dict[str, Callable[[str], Tensor]] = {
         "max": lambda side: sides[side][0].detach().amax(1),
         "log_sum": lambda side: shifted(side).logsumexp(1),
-        "entropy": lambda side: -_expectation(log_probs(side), log_probs(side)),
+        "entropy": lambda side: -expectation(log_probs(side), log_probs(side)),
     }
     for name, formula in of_each_side.items():
         formulas |= {side + name: functools.partial(formula, side) for side in sides}

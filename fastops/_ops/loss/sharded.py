@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..core import sharding
 from .head import Head, linear_stats
+from .reference import expectation
 
 # Gives the table and the argmax of a head, as `linear_stats` does.
 Statistics = Callable[[Head, str, bool], tuple[Tensor, Tensor]]
@@ -22,11 +23,6 @@ def _log_masses(maxes: Tensor, log_sums: Tensor, scale: float) -> tuple[Tensor, 
     """The logarithm of each rank's share of the probability, and the log_sum of the whole row."""
     shifted = (maxes - maxes.amax(0)) * scale + log_sums
     return shifted.log_softmax(0), shifted.logsumexp(0)
-
-
-def _expectation(log_masses: Tensor, values: Tensor) -> Tensor:
-    masses = log_masses.exp()
-    return (masses * values.where(masses != 0, 0)).sum(0)
 
 
 class Shards:
@@ -84,14 +80,14 @@ class Shards:
         return DTensor.from_local(tensor[None], self._mesh, self._of_classes).full_tensor()
 
     def _tables(self, head: Head, names: str, finds_argmax: bool) -> tuple[dict[str, Tensor], Any]:
-        table, argmax = linear_stats.op(*head, names, finds_argmax)
+        table, argmax = on_one_rank(head, names, finds_argmax)
         return dict(zip(names.split(), self._from_every_rank(table).unbind(1), strict=True)), argmax
 
     def _own_share(self, head: Head) -> Tensor:
         """The teacher's share of the mixture within this rank's classes."""
         with torch.no_grad():
             names = f"max soft_log_sum {_TEACHER}"
-            own = linear_stats.op(*head, names, False)[0]
+            own = on_one_rank(head, names, False)[0]
             every = self._from_every_rank(own)
         student, teacher = (
             (own[i] - every[:, i].amax(0)) * head.scale
@@ -104,7 +100,7 @@ class Shards:
     def statistics(self, head: Head, names: str, finds_argmax: bool) -> tuple[Tensor, Tensor]:
         """Of a head with this rank's part of the layer, and picks and weights among all classes."""
         if not self.splits_classes:
-            return linear_stats.op(*head, names, finds_argmax)
+            return on_one_rank(head, names, finds_argmax)
         wanted, own = names.split(), head
         if head.weights is not None:
             own = own._replace(weights=head.weights[:, self._own])
@@ -127,14 +123,14 @@ class Shards:
         formulas: dict[str, Callable[[Tensor], Tensor]] = {
             "max": lambda each: each.amax(0),
             "log_sum": lambda each: log_sum,
-            "entropy": lambda each: _expectation(p, each - p),
+            "entropy": lambda each: expectation(p, each - p, 0),
             "log_prob": lambda each: (each + p).where(self._from_every_rank(is_own[0]), 0).sum(0),
             "sum_log_probs": lambda each: (each + p * self._from_every_rank(counts)).sum(0),
             "weighted_log_probs": lambda each: (each + p * tables["weight_sum"]).sum(0),
-            "kl": lambda each: _expectation(q, each + q - p),
-            "reverse_kl": lambda each: _expectation(p, each + p - q),
-            "mixture_kl": lambda each: _expectation(p, each + p - m),
-            "teacher_mixture_kl": lambda each: _expectation(q, each + q - m),
+            "kl": lambda each: expectation(q, each + q - p, 0),
+            "reverse_kl": lambda each: expectation(p, each + p - q, 0),
+            "mixture_kl": lambda each: expectation(p, each + p - m, 0),
+            "teacher_mixture_kl": lambda each: expectation(q, each + q - m, 0),
         }
         table = torch.stack([formulas[name](tables[name]) for name in wanted])
         if finds_argmax:

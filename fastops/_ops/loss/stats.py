@@ -23,7 +23,6 @@ a logsumexp and for the Jensen-Shannon divergence. A class of probability 0 adds
 entropy or a divergence. A row that is not `live` is not read, and has zeros for everything.
 """
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +64,7 @@ ROWS = "float[] numbers, Tensor? factors, Tensor? share, Tensor? live"
 _LOGITS = f"Tensor? other, SymInt classes, {ROWS}"
 # `spikes` is to the gradients of log_prob what `picks` is to its values.
 GRADS = "str grad_names, Tensor? grads, Tensor? spikes"
+NO_GRADIENT = "", None, None, None  # those three, and `out`
 
 # It fills `stats` and any `argmax` if it `reduces`, and else may read `stats`. It writes the
 # gradient to any `out`, which may be `x`. Unless it `zeroes`, the rows with a gradient come first,
@@ -77,8 +77,11 @@ logit_pass_ = define_kernel(
 )
 
 
-def needed_for(grad_names: Iterable[str]) -> list[str]:
-    return [*dict.fromkeys(needed for name in grad_names for needed in GRADIENT_NEEDS[name])]
+def _with_needs(names: str, grad_names: str) -> str:
+    """`names`, and after them any other statistics from which those gradients are made."""
+    own = names.split()
+    needs = dict.fromkeys(need for name in grad_names.split() for need in GRADIENT_NEEDS[name])
+    return " ".join([*own, *(need for need in needs if need not in own)])
 
 
 def as_rows(logits: Any, rows: int) -> Any:
@@ -94,38 +97,25 @@ def empty_stats(x: Tensor, names: str, finds_argmax: bool) -> tuple[Tensor, Tens
     return table, x.new_empty(x.size(0) if finds_argmax else 0, dtype=torch.int64)
 
 
+def _empty_results(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    names, _, finds_argmax, grad_names = args[-4:]
+    return empty_stats(x, _with_needs(names, grad_names), finds_argmax)
+
+
 def _stats(x: Tensor, other: Tensor | None, *args: Any) -> tuple[Tensor, Tensor]:
-    *rows, names, picks, finds_argmax = args
-    table, argmax = empty_stats(x, names, finds_argmax)
-    wanted = names, picks, table, argmax if finds_argmax else None, True
-    logit_pass_(
-        as_rows(x, x.size(0)),
-        as_rows(other, x.size(0)),
-        *rows,
-        *wanted,
-        "",
-        None,
-        None,
-        None,
-        False,
-    )
+    *rows, names, picks, finds_argmax, grad_names = args
+    logits = as_rows(x, x.size(0)), as_rows(other, x.size(0))
+    table, argmax = _empty_results(x, *args)
+    wanted = _with_needs(names, grad_names), picks, table, argmax if finds_argmax else None, True
+    logit_pass_(*logits, *rows, *wanted, *NO_GRADIENT, False)
     return table, argmax
 
 
 def _write_gradient(out: Tensor, x: Tensor, other: Tensor | None, *args: Any) -> Tensor:
     *rows, names, table, grad_names, grads, spikes = args
-    known = names, None, table, None, False
-    logit_pass_(
-        as_rows(x, x.size(0)),
-        as_rows(other, x.size(0)),
-        *rows,
-        *known,
-        grad_names,
-        grads,
-        spikes,
-        out,
-        True,
-    )
+    logits = as_rows(x, x.size(0)), as_rows(other, x.size(0))
+    known = _with_needs(names, grad_names), None, table, None, False
+    logit_pass_(*logits, *rows, *known, grad_names, grads, spikes, out, True)
     return out
 
 
@@ -133,14 +123,15 @@ def _write_gradient_over(x: Tensor, *args: Any) -> None:
     _write_gradient(x, x, *args)
 
 
+# The table ends with any further lines that the gradients of `grad_names` need.
 logit_stats = define_composite(
-    f"_logit_stats(Tensor x, {_LOGITS}, str names, Tensor? picks, bool finds_argmax) "
-    "-> (Tensor, Tensor)",
+    f"_logit_stats(Tensor x, {_LOGITS}, str names, Tensor? picks, bool finds_argmax, "
+    "str grad_names) -> (Tensor, Tensor)",
     _stats,
-    lambda x, *args: empty_stats(x, args[-3], args[-1]),
+    _empty_results,
     torch.Tag.flexible_layout,
 )
-# `stats` must hold what is `needed_for` the gradients.
+# `stats` is what `_logit_stats` gives for the same `names` and `grad_names`.
 _GRADIENT = f"{_LOGITS}, str names, Tensor stats, {GRADS})"
 logit_gradient = define_composite(
     f"_logit_gradient(Tensor x, {_GRADIENT} -> Tensor",

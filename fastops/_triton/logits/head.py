@@ -4,7 +4,6 @@ The rows are sorted: those with a gradient, those that need only statistics, and
 kernels read on the device where each kind ends.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..launcher import VECTOR_BYTES, Launch, cdiv, launch_with_indices
+from ..launcher import VECTOR_BYTES, cdiv
 from ..ops import bias, index
 from . import exps
-from .matmul import DEPTH, LOGITS, InputGradient, Layer, WeightGradient
+from .matmul import DEPTH, LOGITS, InputGradient, Layer, WeightGradient, launch
 from .plan import logit_pass_
 
 _MOST_UNSTORED_ROWS = 16384
@@ -27,34 +26,19 @@ def fits(weight: Tensor) -> bool:
     return weight.stride(1) == 1 and all(step % VECTOR_BYTES == 0 < step for step in steps)
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(kernel: Any, device: int, kinds: Any, *bound: tuple[str, Any]) -> Launch:
-    if kernel is exps.find_shifts:
-        return launch_with_indices(kernel, 2, device, dict(bound))
-    return Launch(kernel, dict(bound), 4)
-
-
-def _launch(
-    kernel: Any, programs: int, tensors: Sequence[Any], *numbers: Any, **bound: Any
-) -> None:
-    device, kinds = tensors[0].get_device(), tuple(t if t is None else t.dtype for t in tensors)
-    _plan(kernel, device, kinds, *bound.items())(device, programs, tensors, numbers)
-
-
 class _Loop:
-    """What both kinds of loop share. `rows` is a `_Rows` of chunks.py."""
+    """What both kinds of loop share. chunks.py defines `rows`, `request` and `plan`."""
 
-    def __init__(
-        self, rows: Any, layer: Sequence[Tensor], plan: Any, has_stats: bool, needs_grad: Any
-    ) -> None:
+    def __init__(self, rows: Any, layer: Sequence[Tensor], request: Any, plan: Any) -> None:
+        needs_grad = request.needs_grad
         self.total, self.needs_grad, self.step = rows.x.size(0), needs_grad, plan.rows
         live = rows.x.new_ones(self.total, dtype=torch.bool) if rows.live is None else rows.live
         trains = live & (rows.grads.any(0) if any(needs_grad) else False)
-        live = live if has_stats else trains
+        live = live if request.has_stats else trains
         rowptr, order = index.index_to_csr(2 - trains.int() - live.int(), 3, False, None)
         self.counts, self.order = rowptr[1:3], order
         self.trained, self.live = self.counts.unbind()
-        self.rows = rows._replace(live=live)(order)
+        self.rows = rows._replace(live=live).take(order)
         # A NaN in a row that is not live must not reach the weight's gradient.
         self.x = self.rows.x.contiguous().masked_fill_(~self.rows.live[:, None], 0)
         self._layer, self._sum_dtype = layer, plan.sum_dtype
@@ -76,7 +60,7 @@ class _Loop:
             tensors = parts, self.trained, self.order, self.for_x, weight, *of_exps
             sizes = {"splits": parts.size(0), "width": parts.size(2), "stride": weight.stride(0)}
             length = min(self.step, self.total - first)
-            _launch(exps.finish_input_gradient, length, tensors, first, self.step, **sizes)
+            launch(exps.finish_input_gradient, length, tensors, first, self.step, **sizes)
         if self.of_weight:
             self.of_weight(self.trained, first, x_first)
 
@@ -92,32 +76,21 @@ class _Loop:
 
 
 def _through_logits(
-    loop: _Loop, teacher_layer: Any, table: Tensor, argmax: Tensor, *args: Any
+    loop: _Loop, teacher_layer: Any, request: Any, table: Tensor, argmax: Tensor
 ) -> Tensor:
     """Returns the gradient of the bias."""
-    numbers, factors, names, finds_argmax, grad_names, needs_grad = args
     loop.start(loop.step, loop.x)
-    classes = loop.student.weight.size(0)
+    classes, needs_grad = loop.student.weight.size(0), request.needs_grad
     teacher = teacher_layer and Layer(loop.rows.other.contiguous(), *teacher_layer, rows=loop.step)
     for_bias = table.new_zeros(classes if needs_grad[2] else 0)
     for first in range(0, loop.total, loop.step):
-        chunk = loop.rows(span := slice(first, first + loop.step))
-        for layer in filter(None, (loop.student, teacher)):
-            layer.logits(loop.live, first)
-        logits: Any
-        logits, other = (
-            layer.buffer[: len(chunk.x)] if layer else None for layer in (loop.student, teacher)
-        )
-        wanted = names, chunk.picks, table[:, span], argmax[span] if finds_argmax else None, True
-        grads = (
-            (grad_names, chunk.grads, chunk.spikes, logits)
-            if any(needs_grad)
-            else ("", *[None] * 3)
-        )
-        common = classes, numbers, factors, chunk.share, chunk.live
-        logit_pass_(logits, other, *common, *wanted, *grads, needs_grad[2])
-        if len(logits) < loop.step:  # the weight's gradient reads on to the end of a step
-            loop.student.buffer[len(logits) :][:DEPTH].zero_()
+        span, length = slice(first, first + loop.step), min(loop.step, loop.total - first)
+        logits = loop.student.logits(loop.live, first)[:length]
+        other = teacher.logits(loop.live, first)[:length] if teacher else None
+        rest = request.on_chunk(loop.rows, span, table, argmax, logits if any(needs_grad) else None)
+        logit_pass_(logits, other, classes, *rest, needs_grad[2])
+        if length < loop.step:  # the weight's gradient reads on to the end of a step
+            loop.student.buffer[length : length + DEPTH].zero_()
         loop.multiply(first, first)
         if needs_grad[2]:
             for_bias += bias.sum(logits, 0, for_bias.dtype)[0]
@@ -131,44 +104,24 @@ def _through_exps(loop: _Loop, layer: Sequence[Tensor], log_probs: Tensor, scale
     (classes, width), chunks = weight.shape, cdiv(loop.total, loop.step)
     scaled_x = x.new_empty(loop.step, width) if loop.needs_grad[1] else None
     loop.start(loop.step if trains else LOGITS.rows, scaled_x)
-    picks = loop.rows.spikes if loop.rows.picks is None else loop.rows.picks
-    picks, spikes = (
-        picks.contiguous(),
-        loop.rows.spikes.contiguous() if trains else picks.contiguous(),
-    )
+    picks = (loop.rows.spikes if loop.rows.picks is None else loop.rows.picks).contiguous()
+    spikes = loop.rows.spikes.contiguous() if trains else picks
+    grads = loop.rows.grads.contiguous() if trains else None
     shifts, picked, peaks, factors, of_spikes = log_probs.new_empty(5, cdiv(loop.total, 16) * 16)
-    labels, overflowed = (
-        x.new_empty(loop.total, dtype=torch.int32),
-        x.new_zeros(chunks, dtype=torch.int32),
-    )
+    labels = x.new_empty(loop.total, dtype=torch.int32)
+    overflowed = x.new_zeros(chunks, dtype=torch.int32)
     sums = log_probs.new_empty(cdiv(classes, LOGITS.columns), loop.step)
-    in_base_2 = scale * math.log2(math.e)
+    in_base_2, exponents = scale * math.log2(math.e), (shifts, picked, peaks)
 
     given = x, weight, own_bias[0].contiguous() if own_bias else None, loop.live, picks, spikes
     sizes = {"classes": classes, "width": width, "stride": weight.stride(0)}
-    _launch(
-        exps.find_shifts, loop.total, (*given, labels, shifts, picked, peaks), in_base_2, **sizes
-    )
-    grads = loop.rows.grads.contiguous() if trains else None
-    of_rows = (
-        x,
-        loop.counts,
-        sums,
-        shifts,
-        picked,
-        peaks,
-        grads,
-        log_probs,
-        factors,
-        of_spikes,
-        scaled_x,
-    )
+    launch(exps.find_shifts, loop.total, (*given, labels, *exponents), in_base_2, warps=2, **sizes)
+    of_rows = x, loop.counts, sums, *exponents, grads, log_probs, factors, of_spikes, scaled_x
     for first, flag in zip(range(0, loop.total, loop.step), overflowed, strict=True):
-        loop.student.exps(
-            (loop.live, labels, shifts, peaks, flag, sums), in_base_2, first, loop.step, trains
-        )
+        of_chunk = loop.live, labels, shifts, peaks, flag, sums
+        loop.student.exps(of_chunk, in_base_2, first, loop.step, trains)
         numbers, programs = (scale, first, loop.step, loop.total), cdiv(loop.step, exps.ROWS)
-        _launch(exps.normalise, programs, of_rows, *numbers, tiles=len(sums), width=width)
+        launch(exps.normalise, programs, of_rows, *numbers, tiles=len(sums), width=width)
         loop.multiply(first, 0, (labels, factors, of_spikes))
     if loop.of_weight:
         total, operands = loop.of_weight.total, [x, of_spikes[: loop.total, None].expand_as(x)]
@@ -179,15 +132,14 @@ def _through_exps(loop: _Loop, layer: Sequence[Tensor], log_probs: Tensor, scale
 
 
 def run(
-    rows: Any, layers: Any, plan: Any, table: Tensor, argmax: Tensor, *args: Any
+    rows: Any, layers: Any, request: Any, plan: Any, table: Tensor, argmax: Tensor
 ) -> list[Tensor]:
     """`table` and `argmax` are scratch in the shape of the results."""
-    numbers, factors, names, finds_argmax, grad_names, needs_grad = args
-    loop = _Loop(rows, layers[0], plan, bool(names) or finds_argmax, needs_grad)
-    is_plain = (
-        factors is None and tuple(numbers[:2]) == (1, 0) and not (finds_argmax or needs_grad[2])
-    )
-    if is_plain and {names, grad_names if any(needs_grad) else ""} - {""} == {"log_prob"}:
+    numbers, factors, names, finds_argmax, grad_names, needs_grad = request
+    loop = _Loop(rows, layers[0], request, plan)
+    is_unscaled = factors is None and tuple(numbers[:2]) == (1, 0)
+    wanted = {names, grad_names if any(needs_grad) else ""} - {""}
+    if is_unscaled and wanted == {"log_prob"} and not (finds_argmax or needs_grad[2]):
         _through_exps(loop, layers[0], table if names else table.new_empty(loop.total), numbers[4])
         return loop.results(table, argmax, table.new_empty(0))
-    return loop.results(table, argmax, _through_logits(loop, layers[1], table, argmax, *args))
+    return loop.results(table, argmax, _through_logits(loop, layers[1], request, table, argmax))

@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .. import launcher
-from ..launcher import Launch, cdiv
+from ..launcher import Launch, cdiv, launch_with_indices
 
 # The depth of a step. The weight's gradient reads the logits' up to the next multiple of it.
 DEPTH = 64
@@ -146,17 +146,33 @@ def _multiply_for_weight(
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(kernel: Any, tile: Tile, kinds: Any, *arguments: tuple[str, Any]) -> Launch:
-    bound = dict(arguments) | {"M": tile.rows, "N": tile.columns}
-    return Launch(kernel, bound, tile.warps, stages=tile.stages)
+def _plan(
+    kernel: Any, warps: int, stages: int, device: int, dtypes: Any, *bound: tuple[str, Any]
+) -> Launch:
+    if "PDL" in kernel.arg_names:
+        return launch_with_indices(kernel, warps, device, dict(bound))
+    return Launch(kernel, dict(bound), warps, stages=stages)
 
 
-def _launch(kernel: Any, tile: Tile, tensors: Any, rest: Any, **bound: Any) -> None:
+def launch(
+    kernel: Any,
+    programs: int,
+    tensors: Any,
+    *rest: Any,
+    warps: int = 4,
+    stages: int = 3,
+    **bound: Any,
+) -> None:
     """Each tensor is aligned, unless the kernel does not specialise on it."""
     device = next(t for t in tensors if t is not None).get_device()
-    kinds = tuple(t if t is None else t.dtype for t in tensors)
-    programs = tile.programs * launcher.hardware(device).multiprocessors
-    _plan(kernel, tile, (device, *kinds), *bound.items())(device, programs, tensors, rest)
+    dtypes = tuple(t if t is None else t.dtype for t in tensors)
+    _plan(kernel, warps, stages, device, dtypes, *bound.items())(device, programs, tensors, rest)
+
+
+def _launch_on_tiles(kernel: Any, tile: Tile, tensors: Any, rest: Any, **bound: Any) -> None:
+    programs = tile.programs * launcher.hardware(rest[0].base.get_device()).multiprocessors
+    shape = {"warps": tile.warps, "stages": tile.stages, "M": tile.rows, "N": tile.columns}
+    launch(kernel, programs, tensors, *rest, **bound, **shape)
 
 
 def _tiles(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
@@ -177,9 +193,10 @@ class Layer:
             _tiles(self.buffer, LOGITS.rows, LOGITS.columns),
         )
 
-    def logits(self, count: Tensor, first: int) -> None:
+    def logits(self, count: Tensor, first: int) -> Tensor:
         rest = *self._operands, first, self._rows
-        _launch(_multiply_logits, LOGITS, (self._bias, count), rest, **self._sizes)
+        _launch_on_tiles(_multiply_logits, LOGITS, (self._bias, count), rest, **self._sizes)
+        return self.buffer
 
     def exps(
         self, tensors: tuple[Tensor, ...], scale: float, first: int, rows: int, stores: bool
@@ -188,7 +205,9 @@ class Layer:
         for redoes in (False, True):
             flags = {"REDOES": redoes, "STORES": stores}
             rest = *self._operands, scale, first, rows
-            _launch(_multiply_exps, LOGITS, (self._bias, *tensors), rest, **self._sizes, **flags)
+            _launch_on_tiles(
+                _multiply_exps, LOGITS, (self._bias, *tensors), rest, **self._sizes, **flags
+            )
 
 
 class InputGradient:
@@ -210,7 +229,7 @@ class InputGradient:
 
     def __call__(self, count: Tensor, first: int) -> None:
         rest = *self._operands, first, self.parts.size(1)
-        _launch(_multiply_for_input, self._tile, (self.parts, count), rest, **self._sizes)
+        _launch_on_tiles(_multiply_for_input, self._tile, (self.parts, count), rest, **self._sizes)
 
 
 class WeightGradient:
@@ -232,4 +251,6 @@ class WeightGradient:
 
     def __call__(self, count: Tensor, first: int, x_first: int) -> None:
         rest = *self._operands, first, self._rows, x_first
-        _launch(_multiply_for_weight, self._tile, (count,), rest, **self._sizes, ADDS=first > 0)
+        _launch_on_tiles(
+            _multiply_for_weight, self._tile, (count,), rest, **self._sizes, ADDS=first > 0
+        )

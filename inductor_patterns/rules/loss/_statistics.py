@@ -6,21 +6,6 @@ from typing import NamedTuple
 from ._algebra import Atom, Kind, Monomial, Poly, Unsupported
 from ._softmax import Algebra
 
-_TEACHER = "max", "soft_log_sum", "teacher_max", "teacher_log_sum"
-# As in fastops/_ops/loss/stats.py: for each statistic, those from which its gradient is made.
-GRADIENT_NEEDS = {
-    "log_sum": ("max", "log_sum"),
-    "log_prob": ("max", "log_sum"),
-    "sum_log_probs": ("max", "log_sum"),
-    "entropy": ("max", "log_sum", "entropy"),
-    "soft_log_sum": ("max", "soft_log_sum"),
-    "soft_entropy": ("max", "soft_log_sum", "soft_entropy"),
-    "weighted_log_probs": ("max", "soft_log_sum", "weight_sum"),
-    "kl": _TEACHER,
-    "reverse_kl": (*_TEACHER, "reverse_kl"),
-    "mixture_kl": (*_TEACHER, "mixture_kl"),
-}
-
 
 class Keys(NamedTuple):
     """How one side's logits become the kernels' keys, which are `unit` times the atom."""

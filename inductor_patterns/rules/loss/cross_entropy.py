@@ -14,12 +14,11 @@ from ...core.reasons import Reason
 from ...core.rule import Proposal, Rule, any_call
 from ...cost import fusion
 from . import _cost, _emit, _layers, _plan, _roots, _rows
-from ._algebra import Atom, Kind
+from ._algebra import Atom
 from ._emit import Builder
 from ._layers import Layer, Use
 from ._plan import Plan
 from ._rows import Root
-from ._statistics import GRADIENT_NEEDS
 
 RULE = Rule(order=20, example=lambda x, index: F.cross_entropy(x, index))
 
@@ -103,33 +102,21 @@ def _through_statistics(
     plan: Plan, logits: Node, forward: Builder, backward: Builder
 ) -> tuple[dict[Node, Node], Node | None]:
     """What replaces the forward's exits, and the gradient of `logits`."""
-    needed = (name for stat in plan.gradients for name in GRADIENT_NEEDS[stat.parts[0]])
-    stats = [
-        *dict.fromkeys(
-            [*plan.stats, *(plan.region.algebra.atom(Kind.STAT, n, None) for n in needed)]
-        )
-    ]
-    names, picks = forward.names_and_classes(stats)
+    names, picks = forward.names_and_classes(plan.stats)
+    grad_names = " ".join(stat.parts[0] for stat in plan.gradients)
 
     def operands(builder: Builder) -> tuple[object, ...]:
-        return (
-            logits,
-            builder.other(),
-            *builder.sizes(plan.region.classes),
-            *builder.row_options(),
-            names,
-        )
+        classes = builder.sizes(plan.region.classes)
+        return logits, builder.other(), *classes, *builder.row_options(), names
 
-    table, argmax = forward.kernel(
-        fastops._logit_stats.default, *operands(forward), picks, bool(plan.winners)
-    )
-    forward.read_table(table, stats)
+    wanted = picks, bool(plan.winners), grad_names
+    table, argmax = forward.kernel(fastops._logit_stats.default, *operands(forward), *wanted)
+    forward.read_table(table, plan.stats)
+    exits = forward.exits(argmax)
     if not plan.gradients:
-        return forward.exits(argmax), None
+        return exits, None
     rest = table, *backward.gradients(plan.gradients)
-    return forward.exits(argmax), backward.call(
-        fastops._logit_gradient.default, *operands(backward), *rest
-    )
+    return exits, backward.call(fastops._logit_gradient.default, *operands(backward), *rest)
 
 
 def _fuse_rows(plan: Plan) -> None:
