@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from torch.fx import Node
 from ..core import reasons
 from ..core.cost import Cost, Estimate
 from ..core.nodes import (
-    HALF_DTYPES,
     aten,
     has_shape,
     hint,
@@ -22,34 +20,13 @@ from ..core.nodes import (
 )
 from ..core.reasons import Reason
 from ..core.user_graph import varies
-from . import fusion, model
-from .hardware import hardware
-
-# A GPU's table has one entry for each of these pairs, whose code is alike on both sides.
-_SAME_ON_GPU = {"log_softmax": "softmax", "log_softmax_backward": "softmax_backward"}
+from . import entries, fusion, model
 
 
-class Entry(NamedTuple):
-    """Where a table holds a reduction."""
-
-    name: str
-    shape: tuple[int, ...]  # the stride of the rows unless they are contiguous, and their length
-
-
-def entry(kernel: str, x: Tensor, dims: Sequence[int], sizes: Sequence[int], on_gpu: bool) -> Entry:
+def entry(kernel: str, x: Tensor, dims: Sequence[int], sizes: Sequence[int]) -> entries.Entry:
     """`sizes` stands for the shape of `x`."""
-    n = math.prod(sizes[dim] for dim in dims)
-    stride = min((hint(x.stride(dim)) or 0 for dim in dims if sizes[dim] > 1), default=1)
-    layout, shape = ("rows", [n]) if stride <= 1 else ("columns", [stride, n])
-    if stride == 1 and dims[-1] - dims[0] >= len(dims):  # as for the channels of images
-        layout, shape = "runs", [math.prod(sizes[dim] for dim in dims[1:])]
-    words = [kernel, layout, "16-bit" if x.dtype in HALF_DTYPES else "32-bit"]
-    if on_gpu:
-        words[0] = _SAME_ON_GPU.get(kernel, kernel)
-        words += ["unaligned"] * (shape[0] * x.itemsize % 16 != 0)
-    elif layout == "columns":  # steps of whole KiB compete for a few of the cache's sets
-        words += ["aliased"] * (stride * x.itemsize % 1024 == 0)
-    return Entry(" ".join(words), tuple(max(size, 1) for size in shape))
+    strides = [hint(stride) or 0 for stride in x.stride()]
+    return entries.dense(kernel, sizes, strides, x.itemsize, dims, x.is_cuda)
 
 
 def grown_shape(x: Tensor, growth: int) -> tuple[list[int], int | torch.SymInt]:
@@ -81,7 +58,7 @@ def estimate(
     if any(fusion.is_expansion(node, result) for node in unfused):
         return reasons.STORES_LARGE
 
-    device = hardware(x.device)
+    device = model.hardware(x.device)
     spent = [node for node in inputs if fusion.is_spent(node, matched)]
     fits = x.dtype == value(result).dtype and is_contiguous(inputs[0])
     is_in_place = overwrites and fits and inputs[0] in spent
@@ -95,11 +72,11 @@ def estimate(
         sizes, elements = grown_shape(x, growth)
         scale = math.prod(sizes) / max(math.prod(grown_shape(x, 1)[0]), 1)
         read = scale * sum(likely_bytes(value(node)) for node in inputs)
-        name, shape = entry(kernel, x, dims, sizes, x.is_cuda)
-        stock_us, our_us = model.kernel_us(device, read + scale * out, name, *shape)
+        name, shape = entry(kernel, x, dims, sizes)
+        stock_us, our_us = device.kernel_us(read + scale * out, name, *shape)
         if name in (device.kernels or ()):
-            stock_us += 0 if stock_is_in_place else model.mapping_us(device, scale * out)
-            our_us += 0 if is_in_place else model.mapping_us(device, scale * out, is_ours=True)
+            stock_us += 0 if stock_is_in_place else device.mapping_us(scale * out)
+            our_us += 0 if is_in_place else device.mapping_us(scale * out, is_ours=True)
         stored_us = sum(model.storing_us(device, scale * likely_bytes(value(n))) for n in unfused)
         penalties = (
             (stored_us, reasons.FUSED_WITH_INPUT),

@@ -16,13 +16,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.compat import parallel_num_threads
-
 TABLES = Path(__file__).with_name("tables")
 # A device without a table borrows the costs of the host from these, and none of their gains.
 _STAND_INS = {"cpu": "x86_64", "cuda": "sm_90"}
 # The table's calls are on tensors too small to share. A real one starts and joins every thread.
 _US_PER_THREAD = 2
+# How far stock may be quicker than in a table. One for the CPU stands for many unlike processors.
+_GPU_NOISE, _CPU_NOISE = 0.05, 0.2
+# From this size on, malloc maps fresh pages for every tensor.
+_ALWAYS_MAPPED = 32 << 20
 
 Row = Sequence[float]  # the coordinates of a shape, then stock's time and ours
 
@@ -44,6 +46,17 @@ class Hardware(NamedTuple):
         """Stock's and ours."""
         rows = (self.kernels or {}).get(kernel)
         return _interpolate(rows, coordinates) if rows else None
+
+    def kernel_us(self, size: float, kernel: str, *shape: float) -> tuple[float, float]:
+        """Stock's time and ours, on `size` bytes. Where nothing was measured, neither is ahead."""
+        measured = self.copy_times(kernel, *shape)
+        noise = _GPU_NOISE if self.is_gpu else _CPU_NOISE
+        stock, ours = (measured[0] * (1 - noise), measured[1]) if measured else (1, 1)
+        return stock * size / self.bytes_per_us, ours * size / self.bytes_per_us
+
+    def mapping_us(self, size: float, is_ours: bool = False) -> float:
+        """For a new tensor. Ours ask for huge pages, which save half or more where they are had."""
+        return size * self.mapping_us_per_byte / (1 + is_ours) if size >= _ALWAYS_MAPPED else 0
 
 
 def _interpolate(rows: Sequence[Row], point: Sequence[float]) -> tuple[float, float]:
@@ -67,10 +80,10 @@ def table_name(device: torch.device) -> str:
     return "rocm" if torch.version.hip else f"sm_{properties.major}{properties.minor}"
 
 
-def units(device: torch.device) -> tuple[float, int]:
+def units(device: torch.device, threads: int) -> tuple[float, int]:
     """What a table's bandwidth, and its flops, are multiples of."""
     if device.type == "cpu":
-        return parallel_num_threads(), parallel_num_threads()
+        return threads, threads
     gpu = torch.cuda.get_device_properties(device)
     # The clock is in kHz, the width in bits, and a cycle has two transfers.
     return gpu.memory_clock_rate * gpu.memory_bus_width / 4000, gpu.multi_processor_count
@@ -82,10 +95,10 @@ def _read(name: str) -> dict[str, Any] | None:
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
-def hardware(device: torch.device) -> Hardware:
+def describe(device: torch.device, threads: int) -> Hardware:
     own = _read(table_name(device))
     table: Any = own or _read(_STAND_INS[device.type])
-    bandwidth, processors = units(device)
+    bandwidth, processors = units(device, threads)
     threads_us = _US_PER_THREAD * processors * (device.type == "cpu")
     return Hardware(
         device.type == "cuda",

@@ -20,7 +20,7 @@ from ..core.nodes import HALF_DTYPES, hint, is_backward, is_tangent, likely_byte
 from ..core.reasons import Reason
 from ..core.user_graph import example
 from .fusion import is_opaque, is_scatter
-from .hardware import Hardware, hardware
+from .hardware import Hardware, describe
 
 _ALLOWANCE = 0.015
 _SLOW_HOST = 2  # times the table's
@@ -30,36 +30,24 @@ _AROUND_A_LAUNCH = 2
 _AUTOGRAD_LAUNCHES = 8  # to enter a graph's backward
 _ENGINE_LAUNCHES = 12  # to start autograd's engine, which the graph that gives the loss pays for
 _NEW_MATMUL_LAUNCHES = 4  # for cuBLAS to choose a kernel for a size that is new to it
-# How far stock may be quicker than in a table. One for the CPU stands for many unlike processors.
-_GPU_NOISE, _CPU_NOISE = 0.05, 0.2
 # The copy times of a GPU's 16-bit atomics, on a result within L2 and on a larger one. No table has
 # them, since no rule leaves them, but they tell how long stock's step keeps the GPU busy.
 _HALF_ATOMICS, _CACHED_RESULT = (4, 10), 24 << 20
 _ATOMICS = 2  # the least that others take
 _GROWTHS = [2**doublings for doublings in range(2, 17)]
-# From this size on, malloc maps fresh pages for every tensor.
-_ALWAYS_MAPPED = 32 << 20
 
 # Where each has its first matrix.
 _MATMULS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 
 
-def kernel_us(device: Hardware, size: float, kernel: str, *shape: float) -> tuple[float, float]:
-    """Stock's time and ours, on `size` bytes. Where nothing was measured, neither is ahead."""
-    measured = device.copy_times(kernel, *shape)
-    noise = _GPU_NOISE if device.is_gpu else _CPU_NOISE
-    stock, ours = (measured[0] * (1 - noise), measured[1]) if measured else (1, 1)
-    return stock * size / device.bytes_per_us, ours * size / device.bytes_per_us
-
-
-def mapping_us(device: Hardware, size: float, is_ours: bool = False) -> float:
-    """For a new tensor. Ours ask for huge pages, which save at least half where they are had."""
-    return size * device.mapping_us_per_byte / (1 + is_ours) if size >= _ALWAYS_MAPPED else 0
+def hardware(device: torch.device) -> Hardware:
+    """With the threads of Inductor's code."""
+    return describe(device, compat.parallel_num_threads())
 
 
 def storing_us(device: Hardware, size: float) -> float:
     """For a tensor that is written and read back, where it could have stayed in registers."""
-    return 2 * size / device.bytes_per_us + mapping_us(device, size)
+    return 2 * size / device.bytes_per_us + device.mapping_us(size)
 
 
 def sharing_us(device: Hardware, size: float, stock_us: float) -> float:

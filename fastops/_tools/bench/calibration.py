@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from inductor_patterns.cost import hardware
+
 from ..._compile import switches
 from .. import timing
 from ..info import device_name
@@ -48,11 +50,13 @@ def _host_us(call: Callable[[], Any], device: str) -> float:
     return min(turn() for _ in range(101))
 
 
-def _machine(device: str) -> dict[str, Any]:
-    from inductor_patterns.cost import hardware
+def _units(device: str) -> tuple[float, int]:
+    return hardware.units(torch.device(device), torch.get_num_threads())
 
+
+def _machine(device: str) -> dict[str, Any]:
     on_gpu = device == "cuda"
-    bandwidth, processors = hardware.units(torch.device(device))
+    bandwidth, processors = _units(device)
     size, side = (256 << 20, 4096) if on_gpu else (8 << 20, 1024)
     matrix = torch.randn(side, side, device=device).to(torch.bfloat16 if on_gpu else torch.float32)
     matmul_us = _times({"matmul": lambda: matrix @ matrix}, device)["matmul"]
@@ -140,8 +144,6 @@ def _stored(path: Path) -> dict[tuple[str, tuple[int, ...]], list[float]]:
 
 def run(device: str, match: str, jobs: int) -> None:
     """Measures what the table lacks, and the kernels whose names contain `match`."""
-    from inductor_patterns.cost import hardware
-
     path = hardware.TABLES / f"{hardware.table_name(torch.device(device))}.json"
     if not os.access(path.parent, os.W_OK):
         sys.exit(f"fastops bench: {path.parent} is not writable")
@@ -156,7 +158,7 @@ def run(device: str, match: str, jobs: int) -> None:
     if machine is None or None in shares:
         sys.exit("fastops bench: a measurement failed, so the table is unchanged")
 
-    bytes_per_us = machine["bandwidth"] * hardware.units(torch.device(device))[0]
+    bytes_per_us = machine["bandwidth"] * _units(device)[0]
     for name, shape, *us_per_byte in (row for share in shares for row in share):
         times[name, shape] = [us * bytes_per_us for us in us_per_byte]
     kernels: dict[str, list[Any]] = {}

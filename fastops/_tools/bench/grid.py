@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inductor_patterns.cost import entries
+
 aten = torch.ops.aten
 Call = Callable[[], Any]
 
@@ -100,9 +102,8 @@ def _operands(kernel: str, like: Tensor, device: str) -> tuple[Tensor, ...]:
 
 
 def _point(kernel: str, like: Tensor, dims: list[int], device: str, **rest: Any) -> Point:
-    from inductor_patterns.cost import dense
-
-    name, shape = dense.entry(kernel, like, dims, like.shape, on_gpu=device == "cuda")
+    layout = like.shape, like.stride(), like.itemsize
+    name, shape = entries.dense(kernel, *layout, dims, on_gpu=device == "cuda")
     return Point(name, shape, inputs=partial(_operands, kernel, like, device), **rest)
 
 
@@ -156,8 +157,6 @@ def _scatter(kind: str, dim: int, rows: int) -> Callable[..., Tensor]:
 def _scatter_point(
     kind: str, dim: int, width: int, written: int, is_serial: bool, device: str
 ) -> Point:
-    from inductor_patterns.rules.index import _cost
-
     rows = max(written // 4 // width, 1)
     terms = min(4 * _BYTES[device] // 4 // width, _BYTES[device] // 8)
 
@@ -176,7 +175,7 @@ def _scatter_point(
         stock, ours = us["0"] - us["fill"], us["1"] - us["fill"] - us["sort"]
         return max(stock, us["0"] / 10), max(ours, us["1"] / 10)
 
-    name, _ = _cost.entry(kind, *((1, width) if dim == 0 else (width, 1)), is_serial)
+    name, _ = entries.scatter(kind, *((1, width) if dim == 0 else (width, 1)), is_serial)
     rule = "gather_scatter" if kind == "gather_scatter" else "index_add"
     program = rule, _scatter(kind, dim, rows), inputs, _forward, is_serial
     return Point(name, (width, written), terms * width * 4, *program, extras, net)

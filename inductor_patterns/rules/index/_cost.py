@@ -12,8 +12,7 @@ from ...core.cost import Cost, Estimate
 from ...core.nodes import HALF_DTYPES, hint, hinted_shape, likely_bytes, likely_size, source, value
 from ...core.reasons import Reason
 from ...core.user_graph import varies
-from ...cost import fusion, model
-from ...cost.hardware import hardware
+from ...cost import entries, fusion, model
 from . import _program, _scatter, _terms
 from ._messages import Walker, is_stored_anyway
 from ._scatter import Scatter
@@ -31,12 +30,6 @@ _TALL = 16  # entries for each column; with fewer, the columns alone keep Induct
 # The same for the sums of bags, and for the gradient of their table:
 _ATEN_BAGS = {"cpu": (1, 2), "cuda": (1.5, 3)}
 _ATEN_BAG_LAUNCHES = 8  # of that gradient, apart from its sort
-
-
-def entry(kind: str, outer: int, inner: int, is_serial: bool) -> tuple[str, int]:
-    """Its name in a table, and its first coordinate. The second is the bytes of the result."""
-    layout, width = ("columns", outer) if outer > 1 and inner < 4 else ("rows", inner)
-    return f"{kind} {layout}{' serial' * is_serial}", width
 
 
 def _is_large(load: Load) -> bool:
@@ -96,7 +89,7 @@ def estimate(
     if stores_large(walker, loads, root):
         return reasons.STORES_LARGE
 
-    device, has_base = hardware(out.device), not _scatter.is_zeros(scatter.base)
+    device, has_base = model.hardware(out.device), not _scatter.is_zeros(scatter.base)
     outer, inner = math.prod(sizes[:dim]), math.prod(sizes[dim + 1 :])
     # A 16-bit sum is weighed against the float32 one that would take its place.
     is_widened, itemsize = out.dtype in HALF_DTYPES and scatter.is_sum, max(out.itemsize, 4)
@@ -106,9 +99,9 @@ def estimate(
     # Only on the CPU is there a table of ATen's scatter, which on a GPU is slower than Inductor's.
     kind = "scatter_add" if is_called and out.is_cpu else kind
     is_plain = isinstance(term, Load) and scatter.reduce in ("sum", "mean")
-    name, width = entry(kind, outer, inner, is_serial and kind != "scatter_add")
+    name, width = entries.scatter(kind, outer, inner, is_serial and kind != "scatter_add")
     # The CPU goes across the outer axes only for a plain sum.
-    our_entry = (name, width) if is_plain or out.is_cuda else entry(kind, 1, inner, False)
+    our_entry = (name, width) if is_plain or out.is_cuda else entries.scatter(kind, 1, inner)
     stock_sorts = torch.are_deterministic_algorithms_enabled()
     is_computed = bool(loads) and scatter.values not in (load.node for load in loads)
     drops_messages = is_computed and is_called and not is_stored_anyway(scatter.values)
@@ -119,8 +112,8 @@ def estimate(
     def cost(growth: int) -> Cost:
         terms, rows = model.grown(index.numel(), growth), model.grown(out.size(dim), growth)
         read, written = (n * outer * inner * itemsize for n in (terms, rows))
-        stock_us, _ = model.kernel_us(device, read, name, width, written)
-        _, our_us = model.kernel_us(device, read, *our_entry, written)
+        stock_us, _ = device.kernel_us(read, name, width, written)
+        _, our_us = device.kernel_us(read, *our_entry, written)
         stock_us *= 2 - scatter.includes_base  # ATen first scatters over what it leaves out
         copy_us = written / device.bytes_per_us
         if stock_sorts:  # and is slower after that too
@@ -128,9 +121,9 @@ def estimate(
         stock_us += stock_copies * read / device.bytes_per_us
         our_us = (our_us + our_copies * read / device.bytes_per_us) * bool(loads)
         if not has_base:
-            stock_us += copy_us + model.mapping_us(device, written)
+            stock_us += copy_us + device.mapping_us(written)
             narrow = written * value(result).itemsize / itemsize
-            our_us += narrow / device.bytes_per_us + model.mapping_us(device, narrow, is_ours=True)
+            our_us += narrow / device.bytes_per_us + device.mapping_us(narrow, is_ours=True)
             stock_us += copy_us * (result is not root or is_widened)
         if drops_messages:
             stock_us += model.storing_us(device, read)
@@ -164,7 +157,7 @@ def is_quick_unsorted(root: Node, scatter: Scatter) -> bool:
         return False
     if parallel_num_threads() == 1 and not fusion.is_opaque(root):
         # Inductor needs no atomics either, so only huge pages are left to gain from.
-        return model.mapping_us(hardware(value(root).device), likely_bytes(value(root))) > 0
+        return model.hardware(value(root).device).mapping_us(likely_bytes(value(root))) > 0
     return 2 * math.prod(sizes[:dim]) * math.ceil(lines) >= parallel_num_threads()
 
 
@@ -179,7 +172,7 @@ def of_column_sum(result: Node, frame: Frame, walker: Walker, term: Term) -> Est
         return reasons.SIZED_BY_DATA
     if stores_large(walker, loads, result):
         return reasons.STORES_LARGE
-    device, unfused = hardware(like.device), unfused_bytes(walker, loads)
+    device, unfused = model.hardware(like.device), unfused_bytes(walker, loads)
     stock_copies, our_copies = extra_copies(term, device.is_gpu)
     reads_whole = any(load.index is None and _program.is_wide(load) for load in loads)
     parts = walker.computed_nodes(source(result), frame)
@@ -189,20 +182,20 @@ def of_column_sum(result: Node, frame: Frame, walker: Walker, term: Term) -> Est
     )
 
     def cost(growth: int) -> Cost:
-        entries = model.grown(frame.entries, growth)
-        read = entries * width * max(like.itemsize, 4)
-        _, our_us = model.kernel_us(device, read, "gather_scatter rows", width, width)
+        count = model.grown(frame.entries, growth)
+        read = count * width * max(like.itemsize, 4)
+        _, our_us = device.kernel_us(read, "gather_scatter rows", width, width)
         if not device.is_gpu:
-            stock_us, _ = model.kernel_us(device, read, "sum columns 32-bit", width, entries)
+            stock_us, _ = device.kernel_us(read, "sum columns 32-bit", width, count)
         elif hint(frame.entries) is None:
             stock_us = our_us * _SIZED_BY_DATA
         else:
             stock_us = our_us * (1 if reads_whole else _ONLY_GATHERS)
         stock_us += stock_copies * read / device.bytes_per_us
         our_us += our_copies * read / device.bytes_per_us
-        scale = entries / max(likely_size(frame.entries), 1)
+        scale = count / max(likely_size(frame.entries), 1)
         stored_us = sum(model.storing_us(device, scale * size) for size in unfused)
-        is_tall = hint(frame.entries) is None or entries >= _TALL * width
+        is_tall = hint(frame.entries) is None or count >= _TALL * width
         stock_us = stock_us if is_tall and device.kernels else min(stock_us, our_us)
         rest = model.as_fast(device), ((stored_us, reasons.FUSED_WITH_INPUT),), saves_memory
         return Cost(stock_us, our_us, device.host_us["segment"], *rest, math.prod(frame.shape))
@@ -212,7 +205,7 @@ def of_column_sum(result: Node, frame: Frame, walker: Walker, term: Term) -> Est
 
 def of_bags(indices: Tensor, rows: Tensor, result: Tensor, sorts: bool) -> Estimate | Reason:
     """For a kernel that gathers from `rows`. If it `sorts`, so does ATen's, in more launches."""
-    device, width = hardware(rows.device), hint(rows.size(1))
+    device, width = model.hardware(rows.device), hint(rows.size(1))
     if width is None or hint(indices.numel()) is None:
         return reasons.SIZED_BY_DATA
     if device.kernels is None:
@@ -221,7 +214,7 @@ def of_bags(indices: Tensor, rows: Tensor, result: Tensor, sorts: bool) -> Estim
     def cost(growth: int) -> Cost:
         terms, written = model.grown(indices.numel(), growth), likely_bytes(result)
         read = terms * width * rows.itemsize
-        _, our_us = model.kernel_us(device, read, "gather_scatter rows", width, written)
+        _, our_us = device.kernel_us(read, "gather_scatter rows", width, written)
         stock_us = (
             _ATEN_BAGS[rows.device.type][sorts] * our_us
             + sorts * _sort_us(rows, terms, 0)
@@ -237,6 +230,6 @@ def of_bags(indices: Tensor, rows: Tensor, result: Tensor, sorts: bool) -> Estim
 
 
 def _sort_us(like: Tensor, terms: int, rows: int) -> float:
-    device = hardware(like.device)
-    _, us = model.kernel_us(device, terms * _INDEX_BYTES, "sort", terms)
+    device = model.hardware(like.device)
+    _, us = device.kernel_us(terms * _INDEX_BYTES, "sort", terms)
     return us + model.storing_us(device, 2 * rows * _INDEX_BYTES)

@@ -10,7 +10,6 @@ from ...core.cost import Cost, Estimate
 from ...core.nodes import hint, hinted_shape, likely_bytes, likely_size, value
 from ...core.reasons import Reason
 from ...cost import dense, fusion, model
-from ...cost.hardware import hardware
 from ._algebra import Kind
 from ._layers import Layer
 from ._plan import Plan
@@ -43,9 +42,9 @@ def _times(plan: Plan, growth: int) -> tuple[float, float, float]:
     if trains:  # under a gather, stock's GPU code scatters the gradient into a tensor of zeros
         scatters = any(fusion.is_scatter(n) for member in members for n in member.all_input_nodes)
         kernel = "log_probs_train" if scatters and x.is_cuda else "cross_entropy_train"
-    entry, shape = dense.entry(kernel, x, [plan.root.axis], sizes, x.is_cuda)
+    entry, shape = dense.entry(kernel, x, [plan.root.axis], sizes)
     sides = 2 if plan.statistics.teacher else 1
-    return *model.kernel_us(hardware(x.device), sides * size * (1 + trains), entry, *shape), size
+    return *model.hardware(x.device).kernel_us(sides * size * (1 + trains), entry, *shape), size
 
 
 def of_logits(plan: Plan, is_dense: bool) -> Estimate | Reason:
@@ -54,7 +53,7 @@ def of_logits(plan: Plan, is_dense: bool) -> Estimate | Reason:
         return reasons.SIZED_BY_DATA
     if not is_dense and likely_size(plan.region.classes) < _FEWEST_CLASSES[x.device.type]:
         return reasons.AS_FAST
-    device = hardware(x.device)
+    device = model.hardware(x.device)
     is_returned = any(user.op == "output" for node in plan.leaks for user in node.users)
     unfused = sum(not (fusion.is_in_memory(root.node) or is_returned) for root in plan.region.roots)
     unfused += not is_dense and trains and not any(map(fusion.is_stored, plan.gradient_exits))
@@ -101,7 +100,7 @@ def of_head(plan: Plan, layers: list[Layer], trains_weight: bool) -> Estimate | 
         return reasons.SIZED_BY_DATA
     if classes < max(2 * widths[0], _FEWEST_CLASSES[x.device.type]):
         return reasons.FEW_LOGITS
-    device = hardware(x.device)
+    device = model.hardware(x.device)
     # Each further chunk reads the weights again. If they train, it adds to their gradient instead,
     # behind which the reading hides, and the backward scales that.
     passes = 2 * _CHUNKS if trains_weight else _CHUNKS - 1
@@ -113,8 +112,8 @@ def of_head(plan: Plan, layers: list[Layer], trains_weight: bool) -> Estimate | 
         elements = dense.grown_shape(x, growth)[1]
         if size <= _FEW_LOGITS[x.device.type]:
             return Cost(0, 0, 2 * calls_us, reasons.FEW_LOGITS, elements=elements)
-        stock_us += len(layers) * model.mapping_us(device, size)
-        our_us += len(layers) * model.mapping_us(device, size / _CHUNKS) + weights_us
+        stock_us += len(layers) * device.mapping_us(size)
+        our_us += len(layers) * device.mapping_us(size / _CHUNKS) + weights_us
         host_us = (_CHUNKS + 1) * calls_us
         return Cost(
             stock_us, our_us, host_us, reasons.MANY_WEIGHTS, saves_memory=True, elements=elements
