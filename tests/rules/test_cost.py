@@ -57,7 +57,7 @@ def set_gain(monkeypatch):
         table = json.loads((hardware.TABLES / "sm_90.json").read_text())
         for rows in table["kernels"].values():
             for row in rows:
-                row[-2:] = (1 + gain) / (1 - model._GPU_NOISE), 1
+                row[-2:] = (1 + gain) / (1 - hardware._GPU_NOISE), 1
         host_us = dict.fromkeys(table["host_us"], CALL_US) | {"inductor": LAUNCH_US}
         table |= {"bandwidth": 1, "host_us": host_us}
         monkeypatch.setattr(hardware, "_read", {"sm_90": table}.get)
