@@ -39,6 +39,7 @@ DEFERRED = {
     "no_subclass_functions": "torch:_C.DisableTorchFunctionSubclass",
     "pytree": "torch.utils._pytree",
     "RuntimeSchemaInfo": "torch.distributed.tensor._op_schema:RuntimeSchemaInfo",
+    "saved_tensor_hooks": "torch:_C._autograd._top_saved_tensors_default_hooks",
     "set_version_counters": "torch:_C._autograd._unsafe_set_version_counter",
     "sharding_propagator": "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator",
     "stable_topological_sort": "torch._inductor.pattern_matcher:stable_topological_sort",
@@ -118,6 +119,17 @@ def without_subclass(function: Any, args: Any, kwargs: Any) -> Any:
 def forbids_graph_breaks() -> bool:
     """While Dynamo traces."""
     return _deferred("dynamo_translator").current_tx().one_graph
+
+
+def traces_a_subgraph() -> bool:
+    """Such as a checkpoint's, all of which Dynamo leaves uncompiled if it has a graph break."""
+    return _deferred("dynamo_translator").current_tx().output.current_tracer.parent is not None
+
+
+def is_checkpointing() -> bool:
+    """In the forward of a checkpoint that is not reentrant, or in its second run."""
+    hooks = _deferred("saved_tensor_hooks")(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

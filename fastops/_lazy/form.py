@@ -43,6 +43,15 @@ class Form:
     def capped(self) -> "Form | None":
         return replace(self, outer=1.0) if self.outer is self.factor is None else None
 
+    def shifted(self, shape: torch.Size, vector: Tensor) -> "Form | None":
+        """By a number for each class."""
+        expected = [size if axis == self.axis else 1 for axis, size in enumerate(shape)]
+        fits = [1] * (len(shape) - vector.dim()) + [*vector.shape] == expected
+        if not fits or not vector.dim() or self.outer is not None or self.factor is not None:
+            return None
+        bias = (vector.flatten() / self.inner).to(self.weight.dtype)
+        return replace(self, bias=bias if self.bias is None else self.bias + bias)
+
     def is_along_classes(self, dim: Any, rank: int) -> bool:
         dim = dim[0] if isinstance(dim, list | tuple) and len(dim) == 1 else dim
         return type(dim) is int and dim in (self.axis, self.axis - rank)

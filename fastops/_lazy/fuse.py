@@ -5,9 +5,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 T = TypeVar("T")
+
+_CLASSES_PER_FEATURE = 2  # with fewer, lazy logits hold as much as real ones
 
 
 def _head_of(model: nn.Module) -> nn.Module | None:
@@ -19,20 +22,35 @@ def _head_of(model: nn.Module) -> nn.Module | None:
     )
 
 
+def _check_use(model: nn.Module, *_: object) -> None:
+    """A forward hook."""
+    if torch.compiler.is_compiling():
+        return
+    from .linear import used, warn_once
+
+    if (head := _head_of(model)) is not None and used.isdisjoint(head.modules()):
+        warn_once(model, "the model reads its head's weight itself, or has been given a new head")
+
+
 def _fuse(model: nn.Module) -> str | None:
     """Returns why it could not."""
-    from .linear import FusedLinear, fused_class  # which imports Dynamo
+    from .linear import FusedLinear, mix_in  # which imports Dynamo
 
     if (head := _head_of(model)) is None:
         return "`get_output_embeddings()` gives no head, so pass the last nn.Linear itself"
     # An adapter may hold the head twice, and smaller layers beside it.
     layers = [module for module in head.modules() if isinstance(module, nn.Linear)]
-    classes = max((layer.out_features for layer in layers), default=0)
-    for layer in (layer for layer in layers if layer.out_features == classes):
-        if type(layer).forward is nn.Linear.forward:
-            layer.__class__ = fused_class(type(layer))  # type: ignore[arg-type]
+    shapes = [(layer.out_features, layer.in_features) for layer in layers]
+    classes, features = max(shapes, default=(0, 0))
+    if classes < _CLASSES_PER_FEATURE * features:
+        return f"its {classes} classes are too few for fusing to save memory"
+    for layer, shape in zip(layers, shapes, strict=True):
+        if shape == (classes, features) and type(layer).forward is nn.Linear.forward:
+            mix_in(FusedLinear, layer)
     if not any(isinstance(layer, FusedLinear) and "forward" not in vars(layer) for layer in layers):
         return f"the head is a {type(head).__name__} that does not run the forward of nn.Linear"
+    if model is not head:
+        model.register_forward_hook(_check_use)
     return None
 
 

@@ -6,6 +6,7 @@ import warnings
 import weakref
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _compat, _gpu
@@ -13,42 +14,52 @@ from .._ops.core.arguments import FLOAT_DTYPES
 from .._ops.loss.head import autocast_layer
 from .logits import lazy_linear
 
-# A fused loss holds about two more tensors of the weight's size than stock's does. That holds four
-# of the logits' size, or one if it is compiled.
-_ROWS_PER_FEATURE = {"eager": 0.5, "compiled": 2}
+# A fused loss holds about three tensors of the weight's size. Stock's holds three of the logits'
+# size, or if it is compiled, one of each size.
+_ROWS_PER_FEATURE = {"eager": 1.25, "compiled": 2}
 
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+used: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the heads that have been called
 
 
 class FusedLinear(nn.Linear):
-    _is_needed_whole = False  # by the loss, as an earlier step has shown
+    _is_read_in_inference = False  # as an earlier call has shown
 
     def forward(self, input: Tensor) -> Tensor:
-        trains, is_compiled = torch.is_grad_enabled(), torch.compiler.is_compiling()
-        least = _ROWS_PER_FEATURE["compiled" if is_compiled else "eager"] * self.in_features
-        is_small = math.prod(input.shape[:-1]) < least
-        is_one_token = input.dim() < 2 or input.size(-2) == 1
-        if self._is_needed_whole if trains else is_small or is_one_token:
+        _note_use(self)
+        if torch.compiler.is_exporting() or isinstance(input, torch.fx.Proxy):
             return super().forward(input)
-        if is_small:
-            _warn_once(self, "the batch has too few tokens for fusing to save memory")
-        elif not is_compiled or not _is_one_graph(self):
-            return self._lazily(input)
-        return super().forward(input)
+        layer = [input, self.weight, self.bias]
+        trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in layer)
+        return self._lazily(layer, trains) if self._may_gain(input, trains) else F.linear(*layer)
+
+    def _may_gain(self, x: Tensor, trains: bool) -> bool:
+        if self._is_read_in_inference and not trains:
+            return False
+        is_compiled = torch.compiler.is_compiling()
+        least = _ROWS_PER_FEATURE["compiled" if is_compiled else "eager"] * self.in_features
+        if math.prod(x.shape[:-1]) < least:
+            if trains:
+                warn_once(self, "the batch has too few tokens for fusing to save memory")
+            return False
+        is_generating = not trains and (x.dim() < 2 or x.size(-2) == 1)
+        return not is_generating and not (is_compiled and _is_one_graph(self))
 
     @torch.compiler.disable
-    def _lazily(self, x: Tensor) -> Tensor:
-        given = layer = [x, self.weight, self.bias]
+    def _lazily(self, given: list[Tensor], trains: bool) -> Tensor:
+        x, weight, _ = layer = given
         if why := self._why_not(given):
-            _warn_once(self, why)
+            warn_once(self, why)
         elif torch.is_autocast_enabled(x.device.type):
             layer = autocast_layer(*given)
         # Torch is to say what is wrong with operands that do not fit.
         kinds = {(t.dtype, t.device) for t in layer if t is not None}
-        if why or len(kinds) > 1 or x.shape[-1:] != self.weight.shape[1:]:
-            return nn.Linear.forward(self, x)
+        if why or len(kinds) > 1 or x.shape[-1:] != weight.shape[1:]:
+            return F.linear(*given)
         are_copies = [new is not old for new, old in zip(layer, given, strict=True)]
-        return lazy_linear(layer, are_copies, self._give_up)
+        warns = trains or (self.training and torch.is_grad_enabled())
+        give_up = functools.partial(self._give_up, trains, warns)
+        return lazy_linear(layer, are_copies, trains, give_up)
 
     def _why_not(self, layer: list[Tensor]) -> str | None:
         x = layer[0]
@@ -62,16 +73,35 @@ class FusedLinear(nn.Linear):
             return f"fastops has no kernels for {x.dtype} on {x.device}"
         if _compat.needs_torch_ops() or _compat.is_jit_tracing():
             return "the model runs under torch.func, forward-mode AD or torch.jit.trace"
+        # Its second run must save what its first did, and would repeat all of a fused loss.
+        if _compat.is_checkpointing():
+            return "the head runs under a checkpoint, which frees them already"
         return None
 
-    def _give_up(self, reader: str) -> None:
-        self._is_needed_whole = True
-        _warn_once(self, f"the loss reads them with `{reader}`; torch.compile may fuse such a loss")
+    def _give_up(self, trains: bool, warns: bool, cause: str) -> None:
+        if not trains:
+            self._is_read_in_inference = True
+        elif not isinstance(self, StoringLinear):
+            mix_in(StoringLinear, self)
+        if warns:
+            warn_once(self, cause)
 
 
-# Dynamo runs these two while it traces, and leaves them out of the graph.
+class StoringLinear(FusedLinear):
+    """One whose loss needs the logits. Only a new class has Dynamo mend its caller's graph."""
+
+    def _may_gain(self, x: Tensor, trains: bool) -> bool:
+        return False
+
+
+# Dynamo runs these while it traces, and leaves them out of the graph.
 @torch.compiler.assume_constant_result
-def _warn_once(layer: nn.Module, why: str) -> None:
+def _note_use(layer: nn.Module) -> None:
+    used.add(layer)
+
+
+@torch.compiler.assume_constant_result
+def warn_once(layer: nn.Module, why: str) -> None:
     if layer not in _warned:
         _warned.add(layer)
         warnings.warn(f"fastops.fuse_head: the logits are stored, since {why}", stacklevel=2)
@@ -80,16 +110,22 @@ def _warn_once(layer: nn.Module, why: str) -> None:
 @torch.compiler.assume_constant_result
 def _is_one_graph(layer: nn.Module) -> bool:
     """Lazy logits live outside the graph, so they would break it."""
-    if torch.compiler.is_exporting():
+    if _compat.traces_a_subgraph():
+        warn_once(layer, "the head is compiled under a checkpoint, or in a branch")
         return True
     if is_one := _compat.forbids_graph_breaks():
-        _warn_once(
+        warn_once(
             layer, "fullgraph=True is set, unless the compiled function returns only the loss"
         )
     return is_one
 
 
-@functools.cache
-def fused_class(own: type[nn.Linear]) -> type[nn.Linear]:
+def mix_in(new: type, layer: object) -> None:
     """FSDP and parametrizations give a layer a class of their own, which must stay."""
-    return FusedLinear if own is nn.Linear else type(own.__name__, (own, FusedLinear), {})
+    own: type = type(layer)
+    layer.__class__ = _mixed(new, own)
+
+
+@functools.cache
+def _mixed(new: type, own: type) -> type:
+    return new if issubclass(new, own) else type(own.__name__, (own, new), {})

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import _compat
 from .form import Form, argument
-from .graph import Call, Computed, Layer, OfLayer, OfLoss, OfStep, Recipe
+from .graph import Call, Layer, Linked, OfLayer, OfLoss, OfStep, Recipe, anchor_of
 from .tensor import Lazy
 
 # Functions and properties, by their names.
@@ -62,6 +62,11 @@ class LazyLogits(Lazy):
     def is_computed(self) -> bool:
         return self._view_of[0].is_computed if self._view_of else super().is_computed
 
+    @property
+    def _may_follow(self) -> bool:
+        # A reentrant checkpoint gives a gradient to logits that were made without one.
+        return not self.is_computed and (self._recipe.call.trains or not self.requires_grad)
+
     @functools.cached_property
     def real_(self) -> Tensor:
         """The plain tensor that it stands for, even if the first to ask has gradients off."""
@@ -70,7 +75,7 @@ class LazyLogits(Lazy):
             if self._view_of and (self.grad_fn is None or hasattr(self.grad_fn, "before")):
                 real = self._view_of[1](self._view_of[0].real_)
                 return real if self.requires_grad else real.detach()
-            return Computed.apply(self)
+            return Linked.apply(self, self.values_)
 
     @classmethod
     @torch.compiler.disable
@@ -81,16 +86,16 @@ class LazyLogits(Lazy):
         self = args[0] if args else kwargs.get("input")
         is_own = isinstance(self, LazyLogits)
         if name in _OF_AUTOGRAD and not (is_own and self._view_of):
+            args, kwargs = _compat.pytree.tree_map_only(LazyLogits, _in_the_graph, (args, kwargs))
             return _compat.without_subclass(function, args, kwargs)
         if is_own and name in _OF_METADATA and "real_" not in vars(self):
             return _compat.without_subclass(function, args, kwargs)
-        is_lazy = is_own and not self.is_computed and _is_torchs(function) and "out" not in kwargs
+        is_lazy = is_own and self._may_follow and _is_torchs(function) and "out" not in kwargs
         if is_lazy and (result := self._follow(name, function, args, kwargs)) is not None:
             return result
 
         def real(logits: LazyLogits) -> Tensor:
-            if torch.is_grad_enabled():
-                logits._recipe.call.note(name)
+            logits._recipe.call.note(f"`{name}` reads them; torch.compile may fuse such a loss")
             return logits.real_
 
         args, kwargs = _compat.pytree.tree_map_only(LazyLogits, real, (args, kwargs))
@@ -114,6 +119,8 @@ class LazyLogits(Lazy):
             with torch.enable_grad():
                 found = form.indexed(like.shape, rest[0])
             return found and self._moved(step, found)
+        if name in ("add", "__add__", "__radd__") and len(rest) == 1 and not options:
+            return self._shifted(rest[0])
         if any(isinstance(item, Tensor) for item in (*rest, *options.values())):
             return None
         if name in _RESHAPES:
@@ -129,7 +136,7 @@ class LazyLogits(Lazy):
     def _after(self, step: Any, form: Form, like: Tensor) -> "LazyLogits":
         recipe = replace(self._recipe, like=like, steps=(*self._recipe.steps, step))
         logits = functools.partial(LazyLogits.of, self._layer, recipe, form)
-        return OfStep.apply(logits, self._recipe, step, self._layer, self)
+        return OfStep.apply(logits, self._recipe, step, self._layer, anchor_of(self))
 
     def _moved(self, step: Any, form: Form) -> "LazyLogits":
         # Whether a step has a gradient shows on a leaf that needs one.
@@ -139,6 +146,21 @@ class LazyLogits(Lazy):
         if after.untyped_storage() is like.untyped_storage():
             logits._view_of = self, step
         return logits
+
+    def _shifted(self, vector: Any) -> "LazyLogits | None":
+        """By a bias that does not train, which some models add after their head."""
+        if type(vector) is not Tensor or vector.requires_grad or vector.device != self.device:
+            return None
+        like, vector = self._recipe.like, vector.clone()
+        dtype = torch.promote_types(like.dtype, vector.dtype)
+        with torch.enable_grad():
+            found = self._form.shifted(like.shape, vector)
+        if found is None or not self._keeps_its_precision(dtype):
+            return None
+        return self._after(lambda z: z + vector, found, torch.empty_like(like, dtype=dtype))
+
+    def _keeps_its_precision(self, dtype: torch.dtype) -> bool:
+        return dtype in (self.dtype, torch.promote_types(self._layer[0].dtype, torch.float32))
 
     def _mapped(self, name: str, step: Any, rest: Any, options: Any) -> "LazyLogits | None":
         form, like, number = (
@@ -166,12 +188,8 @@ class LazyLogits(Lazy):
         before = torch.empty([0] * like.dim(), dtype=like.dtype, device=self.device)
         if (after := step(before)) is before:
             return self
-        widest = torch.promote_types(self._layer[0].dtype, torch.float32)
-        if (
-            not isinstance(after, Tensor)
-            or after.device != self.device
-            or after.dtype not in (like.dtype, widest)
-        ):
+        is_here = isinstance(after, Tensor) and after.device == self.device
+        if not is_here or not self._keeps_its_precision(after.dtype):
             return None
         layout = torch.contiguous_format if name == "log_softmax" else torch.preserve_format
         return self._after(
@@ -180,12 +198,17 @@ class LazyLogits(Lazy):
 
     def _loss(self, fused: Callable[[], Sequence[Any]], function: Any) -> Any:
         """`fused` makes of the layer's copies what `function` makes of the logits."""
-        with torch.set_grad_enabled(torch.is_grad_enabled() and self.requires_grad):
+        call, trains = self._recipe.call, torch.is_grad_enabled() and self.requires_grad
+        if trains and len(self._form.x) > call.spare_rows:  # each would take its own matmuls
+            call.note("more than one loss reads them")
+            return None
+        with torch.set_grad_enabled(trains):
             results = fused()
         if results[0] is None:
             return None
-        if results[0].requires_grad:
-            results = OfLoss.apply(results, self._recipe, function, self._layer, self)
+        if trains:
+            call.spare_rows -= len(self._form.x)
+            results = OfLoss.apply(results, self._recipe, function, self._layer, anchor_of(self))
         return results[0] if len(results) == 1 else results
 
     def _of_rows(self, name: str, step: Any, rest: Any, options: Any) -> Tensor | None:
@@ -207,6 +230,8 @@ class LazyLogits(Lazy):
             sums = self._sums[1]
         else:
             sums = self._loss(lambda: [form.statistics("sum_log_probs")[0][0]], self._summing)
+        if sums is None:
+            return None
         return (sums / (like.size(form.axis) if name == "mean" else 1)).view(shape).to(one.dtype)
 
     @property
@@ -229,16 +254,22 @@ class LazyLogits(Lazy):
             return picked.view(shape).to(dtype, copy=True), sums
 
         # Label smoothing asks for the sums next, and so both take one backward.
-        picked, sums = self._loss(fused, lambda logits: (step(logits), summing(logits)))
-        self._sums = torch.is_grad_enabled(), sums
-        return picked
+        if (found := self._loss(fused, lambda logits: (step(logits), summing(logits)))) is None:
+            return None
+        self._sums = torch.is_grad_enabled(), found[1]
+        return found[0]
+
+
+def _in_the_graph(logits: LazyLogits) -> Tensor:
+    """`requires_grad_()` makes a leaf of the real logits."""
+    is_leaf = _compat.without_subclass(getattr, (logits, "is_leaf"), {})
+    return vars(logits).get("real_", logits) if is_leaf else logits
 
 
 def lazy_linear(
-    given: Sequence[Any], are_copies: Sequence[bool], give_up: Callable[[str], None]
+    given: Sequence[Any], are_copies: Sequence[bool], trains: bool, give_up: Callable[[str], None]
 ) -> Tensor:
     """The logits may be read after an optimizer's step, or after FSDP has freed the weight."""
-    trains = torch.is_grad_enabled()
     layer: list[Any] = [
         t
         if t is None
@@ -246,8 +277,7 @@ def lazy_linear(
         for t, is_copy in zip(given, are_copies, strict=True)
     ]
     x, weight, bias = layer
-    recipe = Recipe(Call(give_up), x.new_empty(*x.shape[:-1], len(weight), device="meta"))
     form = Form(x.reshape(-1, x.size(-1)), weight, bias, x.dim() - 1)
-    return OfLayer.apply(
-        functools.partial(LazyLogits.of, layer, recipe, form), recipe.call, layer, *given
-    )
+    call = Call(give_up, trains, len(form.x))
+    recipe = Recipe(call, x.new_empty(*x.shape[:-1], len(weight), device="meta"))
+    return OfLayer.apply(functools.partial(LazyLogits.of, layer, recipe, form), call, *given)

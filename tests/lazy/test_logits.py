@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fastops
 from fastops._tools.profiling import footprint
@@ -53,6 +54,7 @@ FUSED = {
     "shift": lambda z, t: flat(z[:, :-1], t[:, 1:]) + F.cross_entropy(z[:, -1], t[:, 0]),
     "nll_loss": lambda z, t: F.nll_loss(z.log_softmax(2).flatten(0, 1), t.flatten()),
     "smoothing by hand": _smoothed,
+    "a bias": lambda z, t: flat(z * 0.5 + torch.arange(V, device=z.device)[None] / 9, t),
     "mean": lambda z, t: z.log_softmax(-1).mean(-1),
     "accuracy": lambda z, t: (flat(z, t), z.detach().argmax(-1)),
     "logits that are read later": lambda z, t: (flat(z, t), z, z.view(-1, V), (z * 2).detach()),
@@ -100,6 +102,7 @@ NOT_FUSED = {
     "a hook": _with_a_hook,
     "an autograd function": lambda z, t: flat(_Reversed.apply(z), t),
     "add": lambda z, t: flat(z + 1, t),
+    "more than one loss": lambda z, t: flat(z, t) + flat(z, t.flip(1)),
     "__getitem__": lambda z, t: F.cross_entropy(z[t > 9], t[t > 9]),
     "transpose": lambda z, t: flat(z.transpose(0, 1), t.T),
     "log_softmax": lambda z, t: z.log_softmax(1).sum(-1),
@@ -130,6 +133,95 @@ def test_a_head_that_has_given_up_is_a_plain_layer():
     with pytest.warns(UserWarning, match="`square`"):
         head(x).square().sum().backward()
     assert type(head(x)) is torch.Tensor
+
+
+def test_logits_that_inference_reads_are_plain_from_then_on():
+    head, x = fastops.fuse_head(nn.Linear(H, V)), torch.randn(9, H)
+    with torch.no_grad():
+        head(x)[-1].softmax(-1)
+        assert type(head(x)) is torch.Tensor
+    assert type(head(x)) is not torch.Tensor
+
+
+def test_a_frozen_head_that_training_reads_says_so():
+    head = fastops.fuse_head(nn.Linear(H, V).requires_grad_(False))
+    with pytest.warns(UserWarning, match="`add`"):
+        head(torch.randn(9, H)) + torch.zeros(9, V, requires_grad=True)
+
+
+def _gradients(device, step):
+    """Of `step(head, x, target)` in a second call, without and with fusing."""
+    head, x = nn.Linear(H, V, device=device), torch.randn(B, T, H, device=device)
+    target, found = torch.randint(V, (B, T), device=device), []
+    for layer in (head, fastops.fuse_head(copy.deepcopy(head))):
+        leaf = x.clone().requires_grad_()
+        for _ in range(2):
+            step(layer, leaf, target).backward()
+        found.append([leaf.grad, *(p.grad for p in layer.parameters())])
+    return found
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("loss", [None, flat, NOT_FUSED["logsumexp"]], ids=["head", "fused", "not"])
+def test_under_a_checkpoint(device, reentrant, loss):
+    def step(head, x, t):
+        if loss is None:
+            return flat(checkpoint(head, x, use_reentrant=reentrant) / 2, t) + x.square().sum()
+        parts = zip(x.chunk(2, 1), t.chunk(2, 1), strict=True)
+        of_part = lambda x, t: loss(head(x), t)  # noqa: E731
+        return sum(checkpoint(of_part, *part, use_reentrant=reentrant) for part in parts)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        expected, actual = _gradients(device, step)
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["plain", "cap", "smoothing by hand", "an autograd function"])
+def test_second_derivatives(device, name):
+    def step(head, x, t):
+        loss = (FUSED | NOT_FUSED)[name](head(x), t)
+        return loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+
+    with pytest.warns(UserWarning, match="create_graph"):
+        expected, actual = _gradients(device, step)
+    torch.testing.assert_close(actual, expected)
+
+
+def test_logits_that_are_made_a_leaf():
+    head, x, t = nn.Linear(H, V), torch.randn(9, H), torch.arange(9)
+    found = []
+    for layer in (head, fastops.fuse_head(copy.deepcopy(head))):
+        with torch.no_grad():
+            logits = layer(x)
+        logits.requires_grad_()
+        flat(logits, t).backward()
+        found.append([logits.grad, *torch.autograd.grad(flat(logits, t), logits)])
+    torch.testing.assert_close(found[1], found[0])
+
+
+def test_exporting_and_tracing():
+    model, x = nn.Sequential(fastops.fuse_head(nn.Linear(H, V))), torch.randn(9, H)
+    expected = F.linear(x, *model.parameters())
+    for strict in (False, True):
+        sizes = [{0: torch.export.Dim("tokens")}]
+        program = torch.export.export(model, (x,), dynamic_shapes=sizes, strict=strict)
+        torch.testing.assert_close(program.module()(x[:3]), expected[:3])
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), expected)
+
+
+def test_a_head_that_has_given_up_no_longer_breaks_the_graph():
+    head, x, graphs = fastops.fuse_head(nn.Linear(H, V)), torch.randn(9, H), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    step = torch.compile(lambda x: head(x.cos()).square().sum(), backend=backend)
+    with pytest.warns(UserWarning, match="`square`"):
+        step(x).backward()
+    step(x).backward()
+    assert {"cos", "square"} <= {node.target for node in graphs[-1].graph.nodes}
 
 
 def test_logits_outlive_a_step_of_the_optimizer(device):
@@ -186,7 +278,7 @@ def test_inference(device):
     torch.testing.assert_close(logits, expected.detach())
 
 
-@pytest.mark.parametrize(("rows", "compiles"), [(7, False), (31, True)])
+@pytest.mark.parametrize(("rows", "compiles"), [(19, False), (31, True)])
 def test_a_batch_that_is_too_small_to_gain(rows, compiles):
     head = fastops.fuse_head(nn.Linear(16, V))
     layer = torch.compile(head, backend="eager", fullgraph=True) if compiles else head
@@ -199,6 +291,8 @@ def test_what_cannot_be_fused():
         fastops.fuse_head("gpt2")
     with pytest.warns(UserWarning, match="gives no head"):
         fastops.fuse_head(nn.Sequential(nn.Linear(H, V)))
+    with pytest.warns(UserWarning, match="50 classes are too few"):
+        fastops.fuse_head(nn.Linear(26, V))
     own = type("Quantised", (nn.Linear,), {"forward": lambda self, x: x})(H, V)
     with pytest.warns(UserWarning, match="is a Quantised"):
         fastops.fuse_head(own)

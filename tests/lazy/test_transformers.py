@@ -15,6 +15,7 @@ from ..models import MODELS, VOCABULARY
 pytestmark = pytest.mark.filterwarnings("error:fastops.fuse_head")
 
 HEAD = "fastops::_head_stats"
+_BART_SIZES = "layers", "attention_heads", "ffn_dim"
 
 
 def _step(model, tokens):
@@ -71,10 +72,29 @@ def test_an_adapter_on_the_head_is_right_and_says_why(device):
     config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
     MODELS["adapted"] = lambda: peft.get_peft_model(MODELS["Qwen2"](), config)
     try:
-        with pytest.warns(UserWarning, match="reads them with `add`"):
+        with pytest.warns(UserWarning, match="`add` reads them"):
             assert HEAD not in _check(device, "adapted", lambda model: model)
     finally:
         del MODELS["adapted"]
+
+
+def test_a_bias_after_the_head(device, monkeypatch):
+    def bart():
+        sizes = {f"{side}coder_{size}": 2 for side in ("en", "de") for size in _BART_SIZES}
+        config = hf.BartConfig(vocab_size=VOCABULARY, d_model=16, dropout=0.0, **sizes)
+        model = hf.BartForConditionalGeneration(config)
+        model.final_logits_bias.normal_()
+        return model
+
+    monkeypatch.setitem(MODELS, "BART", bart)
+    assert HEAD in _check(device, "BART", lambda model: model)
+
+
+def test_a_head_that_is_replaced_later_says_so():
+    model = MODELS["Llama"]()
+    fastops.fuse_head(model).set_output_embeddings(torch.nn.Linear(16, VOCABULARY))
+    with pytest.warns(UserWarning, match="a new head"):
+        _step(model, torch.randint(3, VOCABULARY, (3, 11)))
 
 
 def _trainer(device, folder, name, fuses, lora=False, **settings):
