@@ -60,6 +60,10 @@ LOGITS_NEEDED = Reason(
     "the logits are also returned or used",
     "compile the loss alone",
 )
+UNKNOWN_LOSS = Reason(
+    "the program does more with the logits than the rule can follow",
+    "see the language-model page for what it follows",
+)
 PART_NEEDED = Reason("its intermediate result is used elsewhere", "call the fastops op")
 HAS_POLICY = Reason(
     "a selective checkpoint's policy saves the logits", "leave the loss out of the checkpoint"

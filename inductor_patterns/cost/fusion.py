@@ -40,9 +40,16 @@ def is_gather(node: Node) -> bool:
     return calls(node, (aten.index, aten._unsafe_index, aten.gather, aten.embedding))
 
 
+def _tags(node: Node) -> Sequence[torch.Tag]:
+    return node.target.tags if isinstance(node.target, compat.OpOverload) else ()
+
+
+def is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in _tags(node) and node.target is not CAST
+
+
 def is_reduction(node: Node) -> bool:
-    tags = node.target.tags if isinstance(node.target, compat.OpOverload) else ()
-    return torch.Tag.reduction in tags or calls(node, (aten.cumsum, torch.ops.prims.var))
+    return torch.Tag.reduction in _tags(node) or calls(node, (aten.cumsum, torch.ops.prims.var))
 
 
 def _is_view(node: Node) -> bool:
@@ -123,7 +130,7 @@ def is_in_memory(node: Node) -> bool:
     return node.target is not aten.convolution.default and is_written
 
 
-def _fused_into(node: Node) -> Iterator[Node]:
+def fused_into(node: Node) -> Iterator[Node]:
     """What the kernel that makes `node` would compute, and the tensors that it would read."""
     seen, todo = {producer(node)}, [producer(node)]
     while todo:
@@ -145,7 +152,7 @@ def is_expansion(node: Node, result: Node) -> bool:
     size, has_source, gathers = likely_bytes(producer(node).meta.get("val")), False, False
     if size <= likely_bytes(value(result)):
         return False
-    for part in _fused_into(node):
+    for part in fused_into(node):
         own = likely_bytes(part.meta.get("val"))
         if _is_source(part):
             has_source |= own >= size

@@ -122,6 +122,8 @@ def _takes_place_of(node: Node, buffer: Node, in_step: bool, donated: Collection
         return buffer is owner(source(node)) or (in_step and buffer not in _operands(node))
     if _is_called(node):
         return in_place.overwrites(node, donated) and buffer is owner(in_place.operand(node))
+    if in_place.overwrites(buffer, donated):  # Inductor never reuses what a call has mutated
+        return False
     return in_step and not fusion.is_reduction(node) and node.target is not operator.getitem
 
 

@@ -10,6 +10,7 @@ from torch.distributions import Categorical
 
 import fastops
 from fastops._tools.profiling import kernels_run
+from inductor_patterns.core import reasons
 
 from ..conftest import needs_gpu
 from . import graphs
@@ -86,8 +87,8 @@ def _mixture_of_probabilities(z, q, t):
     return F.kl_div(m, p, reduction="batchmean") + F.kl_div(m, q, reduction="batchmean")
 
 
-def _by_hand(z, q, t):
-    exps = (z - z.amax(-1, keepdim=True).detach()).exp()
+def _by_hand(z, q, t, largest=lambda z: z.amax(-1, keepdim=True)):
+    exps = (z - largest(z).detach()).exp()
     return -pick((exps / exps.sum(-1, keepdim=True)).log(), t).mean()
 
 
@@ -111,6 +112,7 @@ LINEAR = {
     ),
     "one-hot": lambda z, q, t: -(F.one_hot(t, V) * z.log_softmax(-1)).sum(-1).mean(),
     "by hand": _by_hand,
+    "by hand with max": partial(_by_hand, largest=lambda z: z.max(-1, keepdim=True).values),
     "softmax, gather, log": lambda z, q, t: pick(z.softmax(-1), t).log().sum(),
     "perplexity": lambda z, q, t: loss(z, t).exp(),
     "two targets": lambda z, q, t: loss(z[:, :-1], t[:, 1:]) + 0.3 * loss(z[:, :-2], t[:, 2:]),
@@ -265,6 +267,12 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_misses_are_right(name):
     assert "_head_stats" not in check(on_heads(NEAR_MISSES[name]), *operands("cpu")).kernels
+
+
+def test_a_head_that_the_rule_cannot_follow_is_reported():
+    x, w = torch.randn(9, H, requires_grad=True), torch.randn(600, H)
+    matches = fastops.explain(lambda x: (x @ w.T).log_softmax(-1).topk(3).values.sum(), x)
+    assert reasons.UNKNOWN_LOSS.why in [match.reason for match in matches]
 
 
 def test_a_teacher_whose_rows_do_not_line_up_gives_weights():

@@ -361,7 +361,9 @@ def test_near_misses_of_the_linear_layer(name):
     compiled = check(
         lambda x, w, t: LOSS_ALONE[name](F.linear(x, w), t), *head("cpu"), labels("cpu")
     )
-    assert losses_in(compiled) == FUSED_LOSS
+    # Inductor makes the gradient where a pointwise op reads it.
+    is_mapped = name in ("rows in another order", "a number over the logits")
+    assert losses_in(compiled) == FUSED_LOSS[: 1 if is_mapped else 2]
 
 
 def test_torch_func_is_left_to_stock():

@@ -100,6 +100,37 @@ def test_saved_logits_are_overwritten_by_their_gradient(firing):
     assert "_cross_entropy_backward_" in kernels
 
 
+def test_logits_with_banned_classes(device):
+    banned = torch.arange(4096, device=device) < 9
+    target = torch.randint(9, 4096, (512,), device=device)
+
+    def loss(x, w):
+        return F.cross_entropy((x @ w.T).masked_fill(banned, -torch.inf), target)
+
+    no_worse(loss, *factors(device, trains=True))
+
+
+def test_a_stable_logarithm_of_probabilities_that_are_read_too(device):
+    teacher = factors(device)
+
+    def skew_kl(x, w):
+        p, q = (teacher[0] @ teacher[1].T).softmax(-1), (x @ w.T).softmax(-1)
+        return (p * (p.log() - (0.1 * p + 0.9 * q).log())).sum(-1).mean()
+
+    no_worse(skew_kl, *factors(device, trains=True))
+
+
+def test_distillation_under_a_temperature_that_varies(device):
+    teacher, target = factors(device), torch.randint(4096, (512,), device=device)
+
+    def loss(x, w, temperature):
+        logits, probs = x @ w.T, (teacher[0] @ teacher[1].T / temperature).softmax(-1)
+        soft = F.kl_div((logits / temperature).log_softmax(-1), probs, reduction="batchmean")
+        return soft + F.cross_entropy(logits, target)
+
+    no_worse(loss, *factors(device, trains=True), torch.tensor(2.0, device=device))
+
+
 def test_they_are_kept_for_a_second_backward(device):
     fastops.enable(force=True)
     fastops.disable("linear_cross_entropy")

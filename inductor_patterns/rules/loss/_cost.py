@@ -7,12 +7,13 @@ import torch
 
 from ...core import reasons
 from ...core.cost import Cost, Estimate
-from ...core.nodes import hint, hinted_shape, likely_bytes, likely_size, value
+from ...core.nodes import aten, hint, hinted_shape, likely_bytes, likely_size, value
 from ...core.reasons import Reason
 from ...cost import dense, fusion, model
 from ._algebra import Kind
 from ._layers import Layer
 from ._plan import Plan
+from ._rows import Root
 
 # These follow `fastops/_ops/loss/chunks.py`. By device, the logits that it takes in one go:
 _FEW_LOGITS = {"cpu": 4 << 20, "cuda": 256 << 20}
@@ -93,12 +94,25 @@ def takes_much_memory(plan: Plan) -> bool:
     return size > _LARGE_SHARE * _memory(value(plan.root.node).device)
 
 
+def is_of_a_vocabulary(root: Root) -> bool:
+    """Whether these logits come from a linear layer that would be worth fusing."""
+    x = value(root.node)
+    classes = likely_size(x.size(root.axis))
+    products = (n for n in fusion.fused_into(root.node) if fusion.calls(n, (aten.mm, aten.addmm)))
+    widths = (likely_size(value(n.all_input_nodes[-1]).size(0)) for n in products)
+    return any(_has_many_classes(classes, width, x.device) for width in widths)
+
+
+def _has_many_classes(classes: int, width: int, device: torch.device) -> bool:
+    return classes >= max(2 * width, _FEWEST_CLASSES[device.type])
+
+
 def of_head(plan: Plan, layers: list[Layer], trains_weight: bool) -> Estimate | Reason:
     x, classes = value(plan.root.node), hint(plan.region.classes)
     widths = [hint(layer.x.shape[1]) or 0 for layer in layers]
     if hinted_shape(x) is None or classes is None or not all(widths):
         return reasons.SIZED_BY_DATA
-    if classes < max(2 * widths[0], _FEWEST_CLASSES[x.device.type]):
+    if not _has_many_classes(classes, widths[0], x.device):
         return reasons.FEW_LOGITS
     device = model.hardware(x.device)
     # Each further chunk reads the weights again. If they train, it adds to their gradient instead,

@@ -13,6 +13,7 @@ from ._reader import reduced_axes
 from ._region import Region
 from ._rows import Root
 
+MAXIMA = aten.amax.default, aten.max.dim
 SCALINGS = aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar
 
 

@@ -39,11 +39,10 @@ def _is_better_left_to_inductor(plan: Plan) -> bool:
     if value(plan.root.node).is_cuda:
         return all(map(fusion.is_better_made_by_inductor, plan.gradient_exits))
     logits = fusion.producer(plan.root.node)
-    is_summed = any(
-        r.target is aten.add.Tensor for n in plan.gradient_exits for r in fusion.readers(n)
-    )
+    # Inductor could not write such a reader's result over our kernel's.
+    is_mapped = any(fusion.is_pointwise(r) for n in plan.gradient_exits for r in fusion.readers(n))
     is_returned = any(reader.op == "output" for reader in fusion.readers(logits))
-    return is_summed and logits.op != "placeholder" and not is_returned
+    return is_mapped and logits.op != "placeholder" and not is_returned
 
 
 def _pointwise_gradient(
@@ -189,7 +188,7 @@ def _proposal(plan: Plan) -> Proposal:
     return Proposal(x, apply, cost, reads)
 
 
-@RULE.rewrite("cross_entropy", any_call(aten.amax.default))
+@RULE.rewrite("cross_entropy", any_call(*_roots.MAXIMA))
 def _propose(match: Match) -> Proposal | None:
     """The first that may pay, or else the first of all."""
     amax, first = match.output_node(), None

@@ -69,7 +69,7 @@ def _fuse(plan: Plan, layers: list[Layer], uses: list[Use], factor: Poly | None)
     _emit.finish(forward, replacements)
 
 
-@RULE.rewrite("linear_cross_entropy", any_call(aten.amax.default))
+@RULE.rewrite("linear_cross_entropy", any_call(*_roots.MAXIMA))
 def _propose(match: Match) -> Proposal | None:
     if not _roots.is_anchor(match.output_node()):
         return None
@@ -79,6 +79,8 @@ def _propose(match: Match) -> Proposal | None:
     if (found := next(heads, None)) is None:
         if any(plan.leaks and _layers.read_layer(plan.root) for plan in plans):
             raise Invalid(reasons.LOGITS_NEEDED)
+        if _cost.is_of_a_vocabulary(root):
+            raise Invalid(reasons.UNKNOWN_LOSS)
         return None
 
     plan, (layer, uses) = found

@@ -175,10 +175,26 @@ def _own_copy(softmax: Node, call: Call) -> Callable[[Node], Node]:
     return copy_of
 
 
+def _is_in_xlogy(log: Node) -> bool:
+    """Of the probabilities with themselves, which is 0 where they underflow, and so is stable."""
+    probs, products = log.args[0], [*log.users]
+    if len(products) != 1 or (products[0].target, products[0].args) != (
+        aten.mul.Tensor,
+        (probs, log),
+    ):
+        return False
+    return all(
+        user.target is aten.where.self
+        and user.args[1] is not products[0]
+        and (nodes.source(user).target, nodes.source(user).args) == (aten.eq.Scalar, (probs, 0))
+        for user in products[0].users
+    )
+
+
 @RULE.rewrite("log_of_softmax", any_call(aten.log.default))
 def _forward(match: Match) -> Proposal | None:
     log = match.output_node()
-    if (softmax := _softmax_under(log.args[0])) is None:
+    if (softmax := _softmax_under(log.args[0])) is None or _is_in_xlogy(log):
         return None
 
     def build(call: Call) -> Node:
@@ -190,6 +206,11 @@ def _forward(match: Match) -> Proposal | None:
             # Our CPU kernel gains even if the backward must make the probabilities again.
             if others and all(map(nodes.is_backward, others)) and value(log).is_cpu:
                 shifted, total = map(_own_copy(softmax, call), (shifted, total))
+            elif others and value(log).is_cpu:
+                # Inductor would give a logarithm of each row a loop of its own, and could then no
+                # longer keep the exponentials in a buffer of one row.
+                shape = [nodes.size(terms, axis, call) for axis in range(value(log).dim())]
+                total = call(aten.expand.default, total, shape)
             stable = call(aten.sub.Tensor, shifted, call(aten.log.default, total))
         return nodes.cast(stable, value(log).dtype, call)
 
