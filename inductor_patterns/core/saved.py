@@ -153,13 +153,22 @@ def _refresh_views(graph: Graph) -> None:
                 node.meta["val"] = node.target(*args, **kwargs)
 
 
+def _may_be_overwritten(stock: Stock, backward: GraphModule) -> set[str]:
+    """By one of our kernels, or by Inductor's code for an op that the rules have put in."""
+    theirs = {node.name for node in stock.graphs[1].graph.nodes}
+    spent = [*map(in_place.operand, backward.graph.nodes)]
+    for node in backward.graph.nodes:
+        if node.name not in theirs and not (nodes.is_view(node) or nodes.is_kernel(node)):
+            spent += node.all_input_nodes
+    return {base(operand).name for operand in spent if operand}
+
+
 def _exposed(stock: Stock, forward: GraphModule, backward: GraphModule) -> list[Node]:
     """The saved tensors that may be inside another, and that only we save or would overwrite."""
     outputs, hidden = stock.outputs, aliases.hidden(forward.graph)
     saved = _saved(forward, outputs)
     owners = set(map(base, saved))
-    spent = filter(None, map(in_place.operand, backward.graph.nodes))
-    untouched = stock.saved.keys() - {base(node).name for node in spent}
+    untouched = stock.saved.keys() - _may_be_overwritten(stock, backward)
     return [
         node
         for node, places in saved.items()
