@@ -88,11 +88,11 @@ class Step:
     def __init__(self, graph: Graph, device: torch.device) -> None:
         self._graph, self._device = graph, hardware(device)
         self._regions_us = self._gain_us = self._added_host_us = 0.0
-        self._around = self._time_around()
+        self._calls_us, self._scatters_us, self._host_us = self._time_around()
 
-    def _time_around(self) -> tuple[float, float]:
-        """A low estimate of the device's and the host's time, from the calls that do not fuse."""
-        device, device_us, launches, trains = self._device, 0.0, 0.0, False
+    def _time_around(self) -> tuple[float, float, float]:
+        """Low estimates of the time of the calls that do not fuse, of scatters, and of the host."""
+        device, device_us, scatters_us, launches, trains = self._device, 0.0, 0.0, 0.0, False
         bandwidth = device.bytes_per_us
         for node in self._graph.nodes:
             is_traced, out = isinstance(node.target, compat.OpOverload), likely_bytes(example(node))
@@ -110,16 +110,16 @@ class Step:
                 terms = example(node.all_input_nodes[-1])
                 is_slow = device.is_gpu and getattr(terms, "dtype", None) in HALF_DTYPES
                 copies = _HALF_ATOMICS[out > _CACHED_RESULT] if is_slow else _ATOMICS
-                device_us += copies * likely_bytes(terms) / bandwidth
+                scatters_us += copies * likely_bytes(terms) / bandwidth
         launches += _AUTOGRAD_LAUNCHES if trains else 1
         tangents = map(example, filter(is_tangent, self._graph.find_nodes(op="placeholder")))
         launches += _ENGINE_LAUNCHES * any(isinstance(t, Tensor) and not t.dim() for t in tangents)
-        return device_us, launches * _AROUND_A_LAUNCH * device.host_us["inductor"]
+        return device_us, scatters_us, launches * _AROUND_A_LAUNCH * device.host_us["inductor"]
 
     @property
     def speed_up(self) -> float:
-        """On the device."""
-        device_us = self._around[0] + self._regions_us
+        """On the device, at the least."""
+        device_us = self._calls_us + self._scatters_us + self._regions_us
         return device_us / max(device_us - self._gain_us, 1e-9)
 
     def _wall_us(self, device_us: float, host_us: float) -> float:
@@ -127,8 +127,9 @@ class Step:
         return max(device_us, host_us) if self._device.is_gpu else device_us + host_us
 
     def _can_afford(self, cost: Cost) -> bool:
-        device_us, host_us = self._around
-        device_us += self._regions_us + cost.stock_us
+        # The regions may be those same scatters.
+        device_us = self._calls_us + max(self._scatters_us, self._regions_us + cost.stock_us)
+        host_us = self._host_us
         after = self._wall_us(
             device_us - self._gain_us - cost.gain_us, host_us + self._added_host_us + cost.host_us
         )

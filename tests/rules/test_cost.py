@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fastops._compile import switches
 from fastops._tools.bench import grid
 from inductor_patterns.core import reasons, report
+from inductor_patterns.core.cost import Cost
 from inductor_patterns.core.rule import Stage
 from inductor_patterns.cost import hardware, model
 from inductor_patterns.manager import apply_rules
@@ -99,10 +100,22 @@ def test_a_step_that_waits_for_the_host_takes_only_a_few_more_calls(set_gain):
     assert [d.reason for d in decisions] == [None] * 3 + [reasons.HOST_BOUND.why] * 5
 
 
+def test_a_scatter_keeps_the_gpu_busy_only_once(set_gain):
+    """The step's estimate counts it, and so does the rewrite that would replace it."""
+    set_gain(1.0)
+    with FakeTensorMode():
+        x, index = torch.empty(LARGE, device="cuda"), torch.empty(LARGE[0], device="cuda").long()
+        graph = make_fx(lambda x, index: x.index_put([index], -x, True))(x, index).graph
+    step = model.Step(graph, torch.device("cuda"))
+    us = step._scatters_us
+    cost = Cost(us, 0, 0.6 * (us + step._calls_us), reasons.AS_FAST)
+    assert step.reason_to_decline(lambda growth: cost, False) == reasons.HOST_BOUND
+
+
 def test_a_matmul_whose_size_varies_keeps_the_host_busy_for_longer(set_gain):
     def host_us(mode):
         graph = make_fx(lambda x: x.t().mm(x), tracing_mode=mode)(torch.empty(5, 3)).graph
-        return model.Step(graph, torch.device("cuda"))._around[1]
+        return model.Step(graph, torch.device("cuda"))._host_us
 
     set_gain(1.0)
     assert host_us("symbolic") > 2 * host_us("fake")
