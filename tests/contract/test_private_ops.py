@@ -23,6 +23,7 @@ def _valid_calls(device):
     logits = x, x.cos(), 6, [1.0] * 7, vector, vector / 2, index > 0
     names, table = "log_prob mixture_kl", torch.ones(2, 4, device=device)
     grads = names, table, index[None]
+    known, _ = ops._logit_stats(*logits, names, index[None], False, names)
     rowptr, perm = ops._index_to_csr(index, 3, False, None)
     program = "gather 0 0;edge 1;mul 0 1"
     return {
@@ -71,8 +72,8 @@ def _valid_calls(device):
             *(*grads, x.clone(), True),
         ),
         "_logit_stats": (*logits, names, index[None], True, grads[0]),
-        "_logit_gradient": (*logits, names, table, *grads),
-        "_logit_gradient_": (x.clone(), *logits[1:], names, table, *grads),
+        "_logit_gradient": (*logits, names, known, *grads),
+        "_logit_gradient_": (x.clone(), *logits[1:], names, known, *grads),
         "_head_stats": (
             *(x, x.T @ x, x[0], x, x.T @ x, x[1], *logits[3:], names, index[None], True),
             *(*grads, [True] * 3),
