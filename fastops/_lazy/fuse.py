@@ -1,6 +1,7 @@
 """Finds the head of a model, and has it return lazy logits."""
 
 import functools
+import uuid
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,14 +23,15 @@ def _head_of(model: nn.Module) -> nn.Module | None:
     )
 
 
-def _check_use(model: nn.Module, *_: object) -> None:
+def _check_use(key: str, model: nn.Module, *_: object) -> None:
     """A forward hook."""
     if torch.compiler.is_compiling():
         return
-    from .linear import used, warn_once
+    from .notes import used, warn_once
 
-    if (head := _head_of(model)) is not None and used.isdisjoint(head.modules()):
-        warn_once(model, "the model reads its head's weight itself, or has been given a new head")
+    layers = (_head_of(model) or model).modules()
+    if used.isdisjoint(getattr(layer, "key_", None) for layer in layers):
+        warn_once(key, "the model reads its head's weight itself, or has been given a new head")
 
 
 def _fuse(model: nn.Module) -> str | None:
@@ -44,13 +46,15 @@ def _fuse(model: nn.Module) -> str | None:
     classes, features = max(shapes, default=(0, 0))
     if classes < _CLASSES_PER_FEATURE * features:
         return f"its {classes} classes are too few for fusing to save memory"
+    key = uuid.uuid4().hex
     for layer, shape in zip(layers, shapes, strict=True):
         if shape == (classes, features) and type(layer).forward is nn.Linear.forward:
             mix_in(FusedLinear, layer)
+            vars(layer)["key_"] = key
     if not any(isinstance(layer, FusedLinear) and "forward" not in vars(layer) for layer in layers):
         return f"the head is a {type(head).__name__} that does not run the forward of nn.Linear"
     if model is not head:
-        model.register_forward_hook(_check_use)
+        model.register_forward_hook(functools.partial(_check_use, key))
     return None
 
 

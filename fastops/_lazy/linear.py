@@ -2,8 +2,6 @@
 
 import functools
 import math
-import warnings
-import weakref
 
 import torch
 import torch.nn.functional as F
@@ -13,43 +11,42 @@ from .. import _compat, _gpu
 from .._ops.core.arguments import FLOAT_DTYPES
 from .._ops.loss.head import autocast_layer
 from .logits import lazy_linear
+from .notes import is_exporting, is_one_graph, note_use, warn_once
 
 # A fused loss holds about three tensors of the weight's size. Stock's holds three of the logits'
 # size, or if it is compiled, one of each size.
 _ROWS_PER_FEATURE = {"eager": 1.25, "compiled": 2}
 
-_warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-used: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the heads that have been called
-
 
 class FusedLinear(nn.Linear):
-    _is_read_in_inference = False  # as an earlier call has shown
+    key_: str  # by which the notes know it
+    _is_read = False  # its logits, in an earlier call
 
     def forward(self, input: Tensor) -> Tensor:
-        _note_use(self)
-        if torch.compiler.is_exporting() or isinstance(input, torch.fx.Proxy):
+        note_use(self.key_)
+        if is_exporting() or isinstance(input, torch.fx.Proxy):
             return super().forward(input)
         layer = [input, self.weight, self.bias]
         trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in layer)
         return self._lazily(layer, trains) if self._may_gain(input, trains) else F.linear(*layer)
 
     def _may_gain(self, x: Tensor, trains: bool) -> bool:
-        if self._is_read_in_inference and not trains:
+        if self._is_read and not trains:
             return False
         is_compiled = torch.compiler.is_compiling()
         least = _ROWS_PER_FEATURE["compiled" if is_compiled else "eager"] * self.in_features
         if math.prod(x.shape[:-1]) < least:
             if trains:
-                warn_once(self, "the batch has too few tokens for fusing to save memory")
+                warn_once(self.key_, "the batch has too few tokens for fusing to save memory")
             return False
         is_generating = not trains and (x.dim() < 2 or x.size(-2) == 1)
-        return not is_generating and not (is_compiled and _is_one_graph(self))
+        return not is_generating and not (is_compiled and is_one_graph(self.key_))
 
     @torch.compiler.disable
     def _lazily(self, given: list[Tensor], trains: bool) -> Tensor:
         x, weight, _ = layer = given
         if why := self._why_not(given):
-            warn_once(self, why)
+            warn_once(self.key_, why)
         elif torch.is_autocast_enabled(x.device.type):
             layer = autocast_layer(*given)
         # Torch is to say what is wrong with operands that do not fit.
@@ -79,12 +76,11 @@ class FusedLinear(nn.Linear):
         return None
 
     def _give_up(self, trains: bool, warns: bool, cause: str) -> None:
-        if not trains:
-            self._is_read_in_inference = True
-        elif not isinstance(self, StoringLinear):
+        self._is_read = True
+        if trains and not isinstance(self, StoringLinear):
             mix_in(StoringLinear, self)
         if warns:
-            warn_once(self, cause)
+            warn_once(self.key_, cause)
 
 
 class StoringLinear(FusedLinear):
@@ -92,32 +88,6 @@ class StoringLinear(FusedLinear):
 
     def _may_gain(self, x: Tensor, trains: bool) -> bool:
         return False
-
-
-# Dynamo runs these while it traces, and leaves them out of the graph.
-@torch.compiler.assume_constant_result
-def _note_use(layer: nn.Module) -> None:
-    used.add(layer)
-
-
-@torch.compiler.assume_constant_result
-def warn_once(layer: nn.Module, why: str) -> None:
-    if layer not in _warned:
-        _warned.add(layer)
-        warnings.warn(f"fastops.fuse_head: the logits are stored, since {why}", stacklevel=2)
-
-
-@torch.compiler.assume_constant_result
-def _is_one_graph(layer: nn.Module) -> bool:
-    """Lazy logits live outside the graph, so they would break it."""
-    if _compat.traces_a_subgraph():
-        warn_once(layer, "the head is compiled under a checkpoint, or in a branch")
-        return True
-    if is_one := _compat.forbids_graph_breaks():
-        warn_once(
-            layer, "fullgraph=True is set, unless the compiled function returns only the loss"
-        )
-    return is_one
 
 
 def mix_in(new: type, layer: object) -> None:

@@ -210,6 +210,7 @@ def test_exporting_and_tracing():
     torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), expected)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its Dynamo overlooks the new class")
 def test_a_head_that_has_given_up_no_longer_breaks_the_graph():
     head, x, graphs = fastops.fuse_head(nn.Linear(H, V)), torch.randn(9, H), []
 
