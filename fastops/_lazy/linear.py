@@ -13,9 +13,9 @@ from .._ops.loss.head import autocast_layer
 from .logits import lazy_linear
 from .notes import is_exporting, is_one_graph, note_use, warn_once
 
-# A fused loss holds about three tensors of the weight's size. Stock's holds three of the logits'
-# size, or if it is compiled, one of each size.
-_ROWS_PER_FEATURE = {"eager": 1.25, "compiled": 2}
+# A fused loss holds about three tensors of the weight's size, or one if that is frozen. Stock's
+# holds three of the logits' size, or if it is compiled, one of each size.
+_ROWS_PER_FEATURE = {"frozen": 0.5, "eager": 1.25, "compiled": 2}
 
 
 class FusedLinear(nn.Linear):
@@ -28,14 +28,14 @@ class FusedLinear(nn.Linear):
             return super().forward(input)
         layer = [input, self.weight, self.bias]
         trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in layer)
-        return self._lazily(layer, trains) if self._may_gain(input, trains) else F.linear(*layer)
+        return self._lazily(layer, trains) if self._may_gain(layer, trains) else F.linear(*layer)
 
-    def _may_gain(self, x: Tensor, trains: bool) -> bool:
+    def _may_gain(self, layer: list[Tensor], trains: bool) -> bool:
         if self._is_read and not trains:
             return False
-        is_compiled = torch.compiler.is_compiling()
-        least = _ROWS_PER_FEATURE["compiled" if is_compiled else "eager"] * self.in_features
-        if math.prod(x.shape[:-1]) < least:
+        (x, weight, _), is_compiled = layer, torch.compiler.is_compiling()
+        kind = "compiled" if is_compiled else "eager" if weight.requires_grad else "frozen"
+        if math.prod(x.shape[:-1]) < _ROWS_PER_FEATURE[kind] * self.in_features:
             if trains:
                 warn_once(self.key_, "the batch has too few tokens for fusing to save memory")
             return False
@@ -86,7 +86,7 @@ class FusedLinear(nn.Linear):
 class StoringLinear(FusedLinear):
     """One whose loss needs the logits. Only a new class has Dynamo mend its caller's graph."""
 
-    def _may_gain(self, x: Tensor, trains: bool) -> bool:
+    def _may_gain(self, layer: list[Tensor], trains: bool) -> bool:
         return False
 
 
