@@ -29,7 +29,7 @@ _AROUND_A_LAUNCH = 2
 # These are in launches too.
 _AUTOGRAD_LAUNCHES = 8  # to enter a graph's backward
 _ENGINE_LAUNCHES = 12  # to start autograd's engine, which the graph that gives the loss pays for
-_NEW_MATMUL_LAUNCHES = 4  # for cuBLAS to choose a kernel for a size that is new to it
+_NEW_MATMUL_LAUNCHES = 6  # for cuBLAS to choose a kernel for a size that is new to it
 # The copy times of a GPU's 16-bit atomics, on a result within L2 and on a larger one. No table has
 # them, since no rule leaves them, but they tell how long stock's step keeps the GPU busy.
 _HALF_ATOMICS, _CACHED_RESULT = (4, 10), 24 << 20
