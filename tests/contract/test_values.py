@@ -50,7 +50,7 @@ def test_every_axis_by_both_names(op, backend, shape):
     if (not shape and not op.takes_0d) or (0 in shape[-1:] + shape[1:2] and op.picks):
         pytest.skip("needs an axis")
     rank = max(len(shape), 1)
-    for dim in [-1] if op.axis_at is None else range(-rank, rank):
+    for dim in range(-rank, rank):
         op.check(op.sample(shape, dim, device=backend.device), dim)
 
 
