@@ -151,13 +151,14 @@ class LazyLogits(Lazy):
         """By a bias that does not train, which some models add after their head."""
         if type(vector) is not Tensor or vector.requires_grad or vector.device != self.device:
             return None
-        like, vector = self._recipe.like, vector.clone()
+        like = self._recipe.like
         dtype = torch.promote_types(like.dtype, vector.dtype)
         with torch.enable_grad():
             found = self._form.shifted(like.shape, vector)
         if found is None or not self._keeps_its_precision(dtype):
             return None
-        return self._after(lambda z: z + vector, found, torch.empty_like(like, dtype=dtype))
+        kept = vector.clone()
+        return self._after(lambda z: z + kept, found, torch.empty_like(like, dtype=dtype))
 
     def _keeps_its_precision(self, dtype: torch.dtype) -> bool:
         return dtype in (self.dtype, torch.promote_types(self._layer[0].dtype, torch.float32))

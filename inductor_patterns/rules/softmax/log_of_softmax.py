@@ -175,18 +175,19 @@ def _own_copy(softmax: Node, call: Call) -> Callable[[Node], Node]:
     return copy_of
 
 
+def _is_call(node: Node, target: Any, *args: Any) -> bool:
+    return node.target is target and node.args == args
+
+
 def _is_in_xlogy(log: Node) -> bool:
     """Of the probabilities with themselves, which is 0 where they underflow, and so is stable."""
     probs, products = log.args[0], [*log.users]
-    if len(products) != 1 or (products[0].target, products[0].args) != (
-        aten.mul.Tensor,
-        (probs, log),
-    ):
+    if len(products) != 1 or not _is_call(products[0], aten.mul.Tensor, probs, log):
         return False
     return all(
         user.target is aten.where.self
         and user.args[1] is not products[0]
-        and (nodes.source(user).target, nodes.source(user).args) == (aten.eq.Scalar, (probs, 0))
+        and _is_call(nodes.source(user), aten.eq.Scalar, probs, 0)
         for user in products[0].users
     )
 
