@@ -213,6 +213,14 @@ def _mixture_kls(row, normalisers, share, K: tl.constexpr):
 
 
 @triton.jit
+def _divergence(sums, total, log_ratio):
+    """The mean of the ratios is corrected by what it leaves over, which undoes its rounding."""
+    mean = divide(tl.sum(sums.ratios), total)
+    left_over = tl.sum(sums.ratios - sums.exps * mean) / total
+    return mean + (tl.where(tl.abs(left_over) < _INF, left_over, 0.0) + log_ratio)
+
+
+@triton.jit
 def reduce_row(row, share, K: tl.constexpr):
     """The statistics, and the argmax."""
     LANES: tl.constexpr = K.LANES
@@ -264,8 +272,8 @@ def reduce_row(row, share, K: tl.constexpr):
         teacher_max,
         tl.where(teacher_is_infinite, 0.0, log_q),
         log_q - row.scales[2] * divide(tl.sum(lanes.q.gaps), q),
-        divide(tl.sum(lanes.q.ratios), q) + (log_s - log_q),
-        divide(tl.sum(lanes.s.ratios), s) + (log_q - log_s),
+        _divergence(lanes.q, q, log_s - log_q),
+        _divergence(lanes.s, s, log_q - log_s),
         mixture_kl,
         teacher_mixture_kl,
     )
