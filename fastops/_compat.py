@@ -126,6 +126,10 @@ def traces_a_subgraph() -> bool:
     return _deferred("dynamo_translator").current_tx().output.current_tracer.parent is not None
 
 
+def packs_saved_tensors() -> bool:
+    return bool(_deferred("saved_tensor_hooks")(True))
+
+
 def is_checkpointing() -> bool:
     """In the forward of a checkpoint that is not reentrant, or in its second run."""
     hooks = _deferred("saved_tensor_hooks")(True)

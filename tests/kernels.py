@@ -67,13 +67,13 @@ def logits(x, names, grad_names, cap=0.0, reduces=True):
 
 
 def head(width, names, needs_grad, rows=1024, sum_dtype=bf16):
-    """On Hopper alone."""
+    """On Hopper alone. Without `names`, the statistics are known."""
     x, labels = floats(rows, width, dtype=bf16), ints(1, rows)
-    given = chunks._Rows(
-        x, None, None, floats(rows, dtype=torch.bool), labels, floats(1, rows), labels
-    )
+    grad_names = "log_prob" if names else "log_prob entropy log_sum"
+    of_gradient = floats(len(grad_names.split()), rows), labels, floats(4, rows)
+    given = chunks._Rows(x, None, None, floats(rows, dtype=torch.bool), labels, *of_gradient)
     layers = [floats(5001, width, dtype=bf16), floats(5001, dtype=bf16)], []
-    request = chunks._Request(Numbers(), None, names, False, "log_prob", needs_grad)
+    request = chunks._Request(Numbers(), None, names, False, grad_names, needs_grad)
     results = floats(len(names.split()), rows), ints(0)
     with mock.patch.object(
         own_head.index, "index_to_csr", lambda i, n, *_: (ints(n + 1), torch.arange(len(i)))
@@ -85,6 +85,7 @@ HOPPER_CALLS = {
     "matmuls, exps": lambda: head(896, "log_prob", [True, True, False]),
     "matmuls, exps alone": lambda: head(768, "log_prob", [False] * 3),
     "matmuls, logits": lambda: head(2048, "log_prob entropy", [True] * 3),
+    "matmuls, gradient": lambda: head(896, "", [True, True, False]),
     "matmuls, many chunks": lambda: [
         head(n, "log_prob", [False, True, False], sum_dtype=f32) for n in (896, 1024)
     ],

@@ -87,5 +87,6 @@ def test_the_matmuls_fit_in_hoppers_shared_memory():
     shared = {
         kernel["name"]: kernel["shared"] for launches in calls.values() for kernel in launches
     }
-    assert {"_multiply_logits", "_multiply_exps", "_multiply_for_input"} < shared.keys()
+    kinds = "logits", "exps", "gradient", "for_input"
+    assert {f"_multiply_{kind}" for kind in kinds} < shared.keys()
     assert max(kernel["shared"] for launches in calls.values() for kernel in launches) <= 227 << 10

@@ -75,7 +75,7 @@ def _valid_calls(device):
         "_logit_gradient": (*logits, names, known, *grads),
         "_logit_gradient_": (x.clone(), *logits[1:], names, known, *grads),
         "_head_stats": (
-            *(x, x.T @ x, x[0], x, x.T @ x, x[1], *logits[3:], names, index[None], True),
+            *(x, x.T @ x, x[0], x, x.T @ x, x[1], *logits[3:], None, names, index[None], True),
             *(*grads, [True] * 3),
         ),
         "_linear_stats": (

@@ -1,11 +1,16 @@
 """A head's own matmuls on Hopper, which skip the rows that have no work."""
 
+import contextlib
+import importlib
 import math
+from unittest import mock
 
 import pytest
 import torch
 
+import fastops
 from fastops._ops.loss import chunks
+from fastops._ops.loss.chunks import TOKEN_STATS
 from fastops._ops.loss.head import Head, linear_stats
 
 from ..conftest import HAS_GPU, needs_gpu
@@ -38,7 +43,7 @@ def sample(dtype, device, rows=140, width=72, classes=301, spread=1.0, is_full=F
 
 
 def check(head, grads, names="log_prob", needs_grad=(True, True, False)):
-    """Within twice the error of torch's ops in the same dtype."""
+    """Within twice the error of torch's ops in the same dtype. TOKEN_STATS take two calls."""
 
     def by_torch(dtype):
         own = Head(
@@ -46,17 +51,21 @@ def check(head, grads, names="log_prob", needs_grad=(True, True, False)):
         )
         layer = [t.detach().requires_grad_() for t in own[:3]]
         table, _ = linear_stats.reference(*layer, *own[3:], names, False)
-        return table, *torch.autograd.grad(table, layer, grads.to(table).expand_as(table))
+        return table, *torch.autograd.grad(table, layer, every.to(table))
 
     grad_names, every = names if any(needs_grad) else "", grads.expand(len(names.split()), -1)
-    table, _, *gradients = head.run(names, False, grad_names, every, needs_grad)
+    if names == TOKEN_STATS:
+        table, every = head.run(names)[0], every * grads.new_tensor([[1], [-0.7], [0], [0.4]])
+        gradients = head.gradients(names.split(), every, needs_grad, table)
+    else:
+        table, _, *gradients = head.run(names, False, grad_names, every, needs_grad)
     found = zip((table, *gradients), by_torch(head.x.dtype), by_torch(torch.float64), strict=True)
     for (ours, stock, exact), is_needed in zip(found, (True, *needs_grad), strict=True):
         least = 8 * torch.finfo(torch.float32).eps * exact.norm()
         assert not is_needed or (ours - exact).norm() <= max(2 * (stock - exact).norm(), least)
 
 
-@pytest.mark.parametrize("names", ["log_prob", "log_prob entropy"])
+@pytest.mark.parametrize("names", ["log_prob", "log_prob entropy", TOKEN_STATS])
 @pytest.mark.parametrize("needs_grad", [(True, True, False), (True,) * 3, (False,) * 3], ids=str)
 def test_rows_of_every_kind(backend, dtype, names, needs_grad):
     check(*sample(dtype, backend.device), names, needs_grad)
@@ -73,20 +82,40 @@ def test_rows_that_are_not_live_reach_nothing(backend, dtype, names):
     assert not any(result.any() for result in head.run(*arguments))
 
 
-def test_rows_that_fill_several_chunks(backend, dtype):
+@pytest.mark.parametrize("names", ["log_prob", TOKEN_STATS])
+def test_rows_that_fill_several_chunks(backend, dtype, names):
     head, grads = sample(dtype, backend.device, is_full=True)
-    check(head._replace(live=None), grads.masked_fill(grads == 0, 1))
+    check(head._replace(live=None), grads.masked_fill(grads == 0, 1), names)
 
 
-def test_targets_far_below_the_largest_logit(backend, dtype):
-    check(*sample(dtype, backend.device, spread=60.0))
+@pytest.mark.parametrize("names", ["log_prob", TOKEN_STATS])
+def test_targets_far_below_the_largest_logit(backend, dtype, names):
+    check(*sample(dtype, backend.device, spread=60.0), names)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_the_backward_takes_the_statistics_only_of_the_same_input(backend, dtype, is_packed):
+    head, _ = sample(dtype, backend.device)
+    head.x[~head.live] = math.nan
+    x, matrix = head.x.requires_grad_(), head.matrix.requires_grad_()
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+    with hooks if is_packed else contextlib.nullcontext():
+        stats = fastops.linear_token_stats(x, matrix, head.picks[0].where(head.live, -100))
+    module = importlib.import_module("fastops._triton.logits.head")
+    with mock.patch.object(module, "logit_pass_", wraps=module.logit_pass_) as passes:
+        sum(stats[:3]).sum().backward(retain_graph=True)
+    assert passes.called == is_packed
+    assert x.grad[head.live].any(1).all()
+    assert not x.grad[~head.live].any()
+    assert matrix.grad.isfinite().all()
+    assert not torch.autograd.grad(stats.entropy, matrix, torch.zeros_like(stats.entropy))[0].any()
 
 
 def test_masked_classes_and_sure_predictions(backend, dtype):
     head, grads = sample(dtype, backend.device, spread=8.0)
     bias = head.bias.masked_fill(torch.arange(301, device=backend.device) > 250, -math.inf)
     picks = torch.addmm(bias, head.x, head.matrix.T).argmax(1)[None]
-    for names in ("log_prob", "log_prob entropy"):
+    for names in ("log_prob", "log_prob entropy", TOKEN_STATS):
         check(head._replace(bias=bias, picks=picks), grads, names)
 
 
@@ -97,7 +126,7 @@ def test_a_teacher(backend, dtype):
 
 @needs_gpu
 @pytest.mark.parametrize(("rows", "width", "classes"), [(8192, 896, 50257), (30000, 2048, 9000)])
-@pytest.mark.parametrize("names", ["log_prob", "log_prob entropy"])
+@pytest.mark.parametrize("names", ["log_prob", "log_prob entropy", TOKEN_STATS])
 def test_large_heads_are_accurate_and_repeatable(rows, width, classes, names, monkeypatch):
     monkeypatch.setattr(chunks, "_LEAST_PRODUCTS", 0)
     head, grads = sample(torch.bfloat16, "cuda", rows, width, classes)

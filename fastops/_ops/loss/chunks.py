@@ -24,6 +24,8 @@ _LEAST = {"cpu": (128, 4 << 20), "cuda": (512, 128 << 20)}
 # In one matmul. On fewer, our own would take the host longer to launch than they take to run.
 _LEAST_PRODUCTS = 5e11
 
+TOKEN_STATS = "log_prob entropy max log_sum"
+
 
 class _Plan(NamedTuple):
     rows: int  # in a chunk
@@ -40,6 +42,7 @@ class _Rows(NamedTuple):
     picks: Tensor | None
     grads: Tensor | None
     spikes: Tensor | None
+    known: Tensor | None = None
 
     def take(self, rows: Tensor) -> "_Rows":
         matrices: Any = (t if t is None else t[rows] for t in self[:2])
@@ -64,7 +67,7 @@ class _Request(NamedTuple):
         self, rows: _Rows, span: slice, table: Tensor, argmax: Tensor, out: Tensor | None
     ) -> tuple[Any, ...]:
         """The arguments of `_logit_pass_` from `numbers` to `out`."""
-        share, live, picks, grads, spikes = (t if t is None else t[..., span] for t in rows[2:])
+        share, live, picks, grads, spikes = (t if t is None else t[..., span] for t in rows[2:7])
         stats = self.names, picks, table[:, span], argmax[span] if self.finds_argmax else None, True
         gradient = NO_GRADIENT if out is None else (self.grad_names, grads, spikes, out)
         return self.numbers, self.factors, share, live, *stats, *gradient
@@ -203,11 +206,11 @@ def _run_counting_on_device(rows: _Rows, layers: _Layers, request: _Request) -> 
 
 def _run(*args: Any) -> tuple[Tensor, ...]:
     layer, other = ([t for t in part if t is not None] for part in (args[:3], args[3:6]))
-    numbers, factors, share, live, names, picks, finds_argmax, *of_gradient = args[6:]
+    numbers, factors, share, live, known, names, picks, finds_argmax, *of_gradient = args[6:]
     grad_names, grads, spikes, needs_grad = of_gradient
     x, layers, scale = layer[0], (layer[1:], other[1:]), None
     given = as_rows(other[0], x.size(0)) if len(other) == 1 else next(iter(other), None)
-    rows = _Rows(x, given, share, live, picks, grads, spikes)
+    rows = _Rows(x, given, share, live, picks, grads, spikes, known)
     if x.dtype == torch.float16 and any(needs_grad) and x.size(0):
         classes = layer[1].size(0)
         scale = gradient_scale(grad_names, grads, given, classes, Numbers(*numbers), factors)
@@ -226,16 +229,17 @@ def _run(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _fake(x: Tensor, matrix: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    names, _, finds_argmax, *_, needs_grad = args[8:]
+    names, _, finds_argmax, *_, needs_grad = args[9:]
     gradients = _empty_gradients(x, matrix, needs_grad, gradient_dtype(x.dtype))
     return *empty_stats(x, names, finds_argmax), *gradients
 
 
 # `other` is a teacher's input, or without a matrix is as `_logit_pass_` takes it. The op
-# gives the table, the argmax, and those gradients of the first layer that are needed.
+# gives the table, the argmax, and those gradients of the first layer that are needed. `known` may
+# be the table of TOKEN_STATS that these very tensors gave before, which can save a pass.
 head_stats = define_composite(
     "_head_stats(Tensor x, Tensor matrix, Tensor? bias, Tensor? other, Tensor? other_matrix, "
-    f"Tensor? other_bias, {ROWS}, str names, Tensor? picks, "
+    f"Tensor? other_bias, {ROWS}, Tensor? known, str names, Tensor? picks, "
     f"bool finds_argmax, {GRADS}, bool[3] needs_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run,
     _fake,

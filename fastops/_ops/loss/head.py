@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import DispatchKeySet, Tensor
 
+from ... import _compat
 from ..core.arguments import HALF_DTYPES, check_float, shapes_differ
 from ..core.registry import Operator, define_composite
-from .chunks import head_stats
+from .chunks import TOKEN_STATS, head_stats
 from .reference import reference_stats
 from .stats import GRADIENT_NEEDS, Numbers, empty_stats
 
@@ -58,11 +59,12 @@ class Head(NamedTuple):
         grad_names: str = "",
         grads: Tensor | None = None,
         needs_grad: Sequence[bool] = (False,) * 3,
+        known: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """The table, the argmax, and the gradients of the layer's three tensors."""
         other = self.weights if self.teacher_x is None else self.teacher_x
         layers = *self[:3], other, self.teacher_matrix, None
-        rows = self.numbers, None, self.share, self.live
+        rows = self.numbers, None, self.share, self.live, known
         picks, spikes = (
             self.picks if "log_prob" in n.split() else None for n in (names, grad_names)
         )
@@ -70,14 +72,19 @@ class Head(NamedTuple):
         return head_stats(*layers, *rows, *wanted, grad_names, grads, spikes, needs_grad)
 
     def gradients(
-        self, names: Sequence[str], grad: Tensor, needs_grad: Sequence[bool]
+        self,
+        names: Sequence[str],
+        grad: Tensor,
+        needs_grad: Sequence[bool],
+        known: Tensor | None = None,
     ) -> list[Any]:
         """Of the layer's tensors, given that of a table. It makes the logits again."""
         lines = [i for i, name in enumerate(names) if name in GRADIENT_NEEDS]
         if not lines or not any(needs_grad):
             return [None] * 3
         grads = grad if len(lines) == len(names) else torch.stack([grad[i] for i in lines])
-        found = self.run("", False, " ".join(names[i] for i in lines), grads, needs_grad)[2:]
+        grad_names = " ".join(names[i] for i in lines)
+        found = self.run("", False, grad_names, grads, needs_grad, known)[2:]
         return [
             g.to(self.x.dtype) if needs else None
             for g, needs in zip(found, needs_grad, strict=True)
@@ -140,14 +147,20 @@ class _LinearStats(Operator):
     def record(self, ctx: Any, keyset: DispatchKeySet, *args: Any) -> Any:
         ctx.options, ctx.needs_grad = args[TENSORS:], trains(args[:5])
         ctx.save_for_backward(*Head(*args[:-2]).safe_from_edits()[:TENSORS])
-        return self.run(*args)
+        table, argmax = self.run(*args)
+        # A compiled graph or a hook may hand the backward an input that is rounded otherwise, and a
+        # copy of the matrix may take other matmuls. The statistics would then not fit its logits.
+        is_plain = _compat.is_backend_next(keyset.raw_repr()) and not _compat.packs_saved_tensors()
+        is_known = is_plain and ctx.needs_grad[0] and args[-2] == TOKEN_STATS
+        ctx.known = table.clone() if is_known else None
+        return table, argmax
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         args = *ctx.saved_tensors, *ctx.options
         if torch.is_grad_enabled():
             return self.reference_backward(grad, *args)
         head, names = Head(*args[:-2]), args[-2].split()
-        gradients = head.gradients(names, grad, ctx.needs_grad[:3])
+        gradients = head.gradients(names, grad, ctx.needs_grad[:3], ctx.known)
         if any(ctx.needs_grad[3:]):
             share = None if head.share is None else 1 - head.share
             swapped = Head(*head[3:5], None, *head[:2], share=share, scale=head.scale)

@@ -10,6 +10,7 @@ from ..core.arguments import check_divisor, guard_or_false, opmath_dtype, shapes
 from ..core.registry import Operator
 from ..index.segment import check_index
 from . import sharded
+from .chunks import TOKEN_STATS
 from .head import Head, as_matrix, autocast_layer, check_layer
 from .sharded import Statistics
 
@@ -83,7 +84,7 @@ class _LinearTokenStats(_OfHead):
         picks = target.reshape(1, target.numel()).long()
         head = Head(as_matrix(x), matrix, bias, live=picks[0] != ignore_index, picks=picks)
         head = head._replace(slope=1 / (cap or 1), cap=cap or 0.0, scale=1 / temperature)
-        table, argmax = statistics(head, "log_prob entropy max log_sum", True)
+        table, argmax = statistics(head, TOKEN_STATS, True)
         log_prob, entropy, row_max, log_sum = table.unbind()
         lines = log_prob, entropy, row_max * head.scale + log_sum, argmax * head.live
         return tuple(_per_row(line, x) for line in lines)

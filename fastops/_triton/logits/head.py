@@ -18,6 +18,7 @@ from .matmul import DEPTH, LOGITS, InputGradient, Layer, WeightGradient, launch
 from .plan import logit_pass_
 
 _MOST_UNSTORED_ROWS = 16384
+_OF_KNOWN = "log_prob", "entropy", "log_sum"  # the gradients that `_through_gradient` takes
 
 
 def fits(weight: Tensor) -> bool:
@@ -131,6 +132,21 @@ def _through_exps(loop: _Loop, layer: Sequence[Tensor], log_probs: Tensor, scale
         )
 
 
+def _through_gradient(loop: _Loop, scale: float) -> None:
+    """With the statistics known, the first matmul stores the gradient, and no pass is left."""
+    _, entropy, row_max, log_sum = loop.rows.known
+    of_log_prob, of_entropy, of_log_sum = loop.rows.grads * scale
+    # A row without a finite max has no softmax.
+    inverse = torch.exp(row_max - row_max - log_sum)
+    base = (of_log_sum - of_log_prob + of_entropy * (log_sum - entropy)) * inverse
+    terms = torch.stack([row_max, base, of_entropy * inverse * -math.log(2), of_log_prob], 1)
+    of_rows = loop.trained, loop.rows.spikes.contiguous(), terms
+    loop.start(loop.step, loop.x)
+    for first in range(0, loop.total, loop.step):
+        loop.student.gradient(of_rows, scale * math.log2(math.e), first)
+        loop.multiply(first, first)
+
+
 def run(
     rows: Any, layers: Any, request: Any, plan: Any, table: Tensor, argmax: Tensor
 ) -> list[Tensor]:
@@ -141,5 +157,9 @@ def run(
     wanted = {names, grad_names if any(needs_grad) else ""} - {""}
     if is_unscaled and wanted == {"log_prob"} and not (finds_argmax or needs_grad[2]):
         _through_exps(loop, layers[0], table if names else table.new_empty(loop.total), numbers[4])
+        return loop.results(table, argmax, table.new_empty(0))
+    is_known = rows.known is not None and tuple(grad_names.split()) == _OF_KNOWN
+    if is_unscaled and is_known and not (request.has_stats or needs_grad[2]):
+        _through_gradient(loop, numbers[4])
         return loop.results(table, argmax, table.new_empty(0))
     return loop.results(table, argmax, _through_logits(loop, layers[1], request, table, argmax))

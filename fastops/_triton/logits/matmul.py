@@ -21,6 +21,7 @@ DEPTH = 64
 _DEPTH = tl.constexpr(DEPTH)
 # Exponentials up to 2 to this power can be summed and multiplied without overflow.
 _HEADROOM = tl.constexpr(80.0)
+_UNDERFLOW = tl.constexpr(-200.0)  # 2 to this power is 0, but its product with 0 is no NaN
 
 
 class Tile(NamedTuple):
@@ -102,6 +103,35 @@ def _multiply_exps(
         tl.store(sums + j * rows + row, tl.sum(exps, 1), row < live)
         if STORES:
             out.store([i * M, j * N], exps.to(out.dtype))
+
+
+@triton.jit(do_not_specialize=["count", "first", "rows"])
+def _multiply_gradient(
+    bias, count, labels, terms, x, weight, out, scale, first, rows, classes, width,
+    M: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """Stores the logits' gradient, `2 ** u * (base + slope * u) + spike * one_hot(label)`.
+
+    Here u is `scale * (logits - max)`. `terms` has a max, a base, a slope and a spike for each row.
+    """
+    trained = rows_of_chunk(count, first, rows)
+    # The weight's gradient reads the first tile even if no row counts.
+    down, across = tl.cdiv(tl.maximum(trained, (first == 0).to(tl.int32)), M), tl.cdiv(classes, N)
+    for task in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+        i, j = _tile_at(task, down, across, 16)
+        logits = _logits_tile(x, weight, bias, first + i * M, j * N, classes, width, M, N)
+        row = i * M + tl.arange(0, M)
+        of_row, trains = terms + (first + row).to(tl.int64) * 4, row < trained
+        row_max = tl.load(of_row, trains, float("inf"))[:, None]
+        base, slope = tl.load(of_row + 1, trains, 0.0), tl.load(of_row + 2, trains, 0.0)
+        spike, label = tl.load(of_row + 3, trains, 0.0), tl.load(labels + first + row, trains, 0)
+        # The statistics are those of the rounded logits.
+        u = (logits.to(out.dtype).to(tl.float32) - row_max) * scale
+        u = tl.where(u > _UNDERFLOW, u, _UNDERFLOW)
+        gradient = tl.exp2(u) * (base[:, None] + slope[:, None] * u)
+        is_label = tl.arange(0, N)[None, :] == (label.to(tl.int32) - j * N)[:, None]
+        gradient = tl.where(is_label, gradient + spike[:, None], gradient)
+        out.store([i * M, j * N], gradient.to(out.dtype))
 
 
 @triton.jit(do_not_specialize=["count", "first", "rows"])
@@ -197,6 +227,11 @@ class Layer:
         rest = *self._operands, first, self._rows
         _launch_on_tiles(_multiply_logits, LOGITS, (self._bias, count), rest, **self._sizes)
         return self.buffer
+
+    def gradient(self, tensors: tuple[Tensor, ...], scale: float, first: int) -> None:
+        """`tensors` are those that the kernel takes after the bias."""
+        rest = *self._operands, scale, first, self._rows
+        _launch_on_tiles(_multiply_gradient, LOGITS, (self._bias, *tensors), rest, **self._sizes)
 
     def exps(
         self, tensors: tuple[Tensor, ...], scale: float, first: int, rows: int, stores: bool

@@ -27,7 +27,7 @@ _NO_GRADIENTS: tuple[object, ...] = "", None, None, [False] * 3
 def _operands(builder: Builder, layers: list[Layer]) -> tuple[object, ...]:
     sides = builder.layer(layers[0]), builder.layer(layers[1]) if layers[1:] else [builder.other()]
     student, other = ([*side, None, None][:3] for side in sides)
-    return *student, *other, *builder.row_options()
+    return *student, *other, *builder.row_options(), None
 
 
 def _scaled(builder: Builder, gradient: Node, factor: Poly) -> Node:
