@@ -1,7 +1,9 @@
 """The linear layer that returns lazy logits, where they can save memory."""
 
+import copyreg
 import functools
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from .. import _compat, _gpu
 from .._ops.core.arguments import FLOAT_DTYPES
 from .._ops.loss.head import autocast_layer
+from .._ops.loss.head import trains as needs_grad
 from .logits import lazy_linear
 from .notes import is_exporting, is_one_graph, note_use, warn_once
 
@@ -23,12 +26,15 @@ class FusedLinear(nn.Linear):
     _is_read = False  # its logits, in an earlier call
 
     def forward(self, input: Tensor) -> Tensor:
-        note_use(self.key_)
-        if is_exporting() or isinstance(input, torch.fx.Proxy):
-            return super().forward(input)
-        layer = [input, self.weight, self.bias]
-        trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in layer)
-        return self._lazily(layer, trains) if self._may_gain(layer, trains) else F.linear(*layer)
+        if not torch.jit.is_scripting():  # TorchScript compiles nothing under this very test
+            note_use(self.key_)
+            if not (is_exporting() or isinstance(input, torch.fx.Proxy)):
+                layer = [input, self.weight, self.bias]
+                trains = torch.is_grad_enabled() and any(needs_grad(layer))
+                if self._may_gain(layer, trains):
+                    return self._lazily(layer, trains)
+                return F.linear(*layer)
+        return F.linear(input, self.weight, self.bias)
 
     def _may_gain(self, layer: list[Tensor], trains: bool) -> bool:
         if self._is_read and not trains:
@@ -92,10 +98,19 @@ class StoringLinear(FusedLinear):
 
 def mix_in(new: type, layer: object) -> None:
     """FSDP and parametrizations give a layer a class of their own, which must stay."""
-    own: type = type(layer)
+    own: type = vars(type(layer)).get("own_class_", type(layer))
     layer.__class__ = _mixed(new, own)
 
 
 @functools.cache
 def _mixed(new: type, own: type) -> type:
-    return new if issubclass(new, own) else type(own.__name__, (own, new), {})
+    if issubclass(new, own):
+        return new
+    mixed: Any = type(own.__name__, (own, new), {"own_class_": own})
+    # Pickle could not find it by its name.
+    copyreg.pickle(mixed, lambda layer: (_empty, (new, own), layer.__getstate__()))
+    return mixed
+
+
+def _empty(new: type, own: type) -> object:
+    return object.__new__(_mixed(new, own))

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import math
+import pickle
 import warnings
 import weakref
 
@@ -208,6 +209,23 @@ def test_exporting_and_tracing():
         program = torch.export.export(model, (x,), dynamic_shapes=sizes, strict=strict)
         torch.testing.assert_close(program.module()(x[:3]), expected[:3])
     torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), expected)
+    torch.testing.assert_close(torch.jit.script(model)(x), expected)
+
+
+class OwnLinear(nn.Linear):
+    pass
+
+
+@pytest.mark.parametrize("has_given_up", [False, True])
+def test_pickling_a_head_of_another_class(has_given_up):
+    head, x = fastops.fuse_head(OwnLinear(H, V)), torch.randn(9, H)
+    if has_given_up:
+        with pytest.warns(UserWarning, match="`square`"):
+            head(x).square().sum().backward()
+    loaded = pickle.loads(pickle.dumps(head))
+    assert type(loaded) is type(head)
+    assert isinstance(loaded, OwnLinear)
+    assert loaded(x).tolist() == head(x).tolist()
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="its Dynamo overlooks the new class")
@@ -238,6 +256,15 @@ def test_logits_outlive_a_step_of_the_optimizer(device):
     assert type(torch.load(io.BytesIO(file.getvalue()))) is torch.Tensor
 
 
+def _scratch_of_a_chunk(x, head, autocasts):
+    """With AVX-512 but no bfloat16 instructions, torch's matmul has its result in float32 too."""
+    if not (autocasts and x.is_cpu):
+        return 0
+    chunk, weight = x[0].bfloat16(), head.weight.detach().bfloat16()
+    out = chunk @ weight.T
+    return footprint(lambda: torch.mm(chunk, weight.T, out=out)).peak_bytes
+
+
 @pytest.mark.parametrize("autocasts", [False, True])
 @pytest.mark.parametrize("name", ["plain", "cap", "smoothing by hand"])
 def test_the_logits_are_never_whole(device, name, autocasts, monkeypatch):
@@ -252,7 +279,7 @@ def test_the_logits_are_never_whole(device, name, autocasts, monkeypatch):
         loss.backward()
 
     found, logits = footprint(step), t.numel() * classes
-    assert found.peak_bytes < logits * (1 if autocasts else 2)
+    assert found.peak_bytes - _scratch_of_a_chunk(x, head, autocasts) < logits * (2 - autocasts)
     assert found.matmul_flops <= 2 * logits * 16 * (3 if "hand" in name else 2)
 
 
