@@ -7,11 +7,10 @@ graph would copy the result.
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from . import compat
-from .nodes import CAST, aten, base, is_kernel
+from .nodes import CAST, aten, base, is_aten_pointwise, is_kernel
 
 _MAKERS = aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.embedding, aten.index
 _CATS = aten.cat.default, aten.constant_pad_nd.default  # the second may be lowered as the first
@@ -21,8 +20,8 @@ def has_own_memory(op: Any) -> bool:
     """Whether the result of `op` holds no other tensor, and is no operand's memory."""
     if not isinstance(op, compat.OpOverload) or compat.is_mutable(op):
         return False
-    is_pointwise = op.namespace == "aten" and torch.Tag.pointwise in op.tags
-    return is_pointwise or op is CAST or op.namespace == "fastops" or op.overloadpacket in _MAKERS
+    is_elementwise = is_aten_pointwise(op) or op is CAST
+    return is_elementwise or op.namespace == "fastops" or op.overloadpacket in _MAKERS
 
 
 def _pairs(graph: Graph) -> Iterator[tuple[Node, Node]]:

@@ -50,6 +50,11 @@ def before(node: Any, *targets: Any) -> Any:
     return node
 
 
+def is_aten_pointwise(op: Any) -> bool:
+    is_aten = isinstance(op, compat.OpOverload) and op.namespace == "aten"
+    return is_aten and torch.Tag.pointwise in op.tags
+
+
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(source(node))

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ...core import compat
-from ...core.nodes import CAST, are_equal, arguments, aten, source, value
+from ...core.nodes import CAST, are_equal, arguments, aten, is_aten_pointwise, source, value
 from ._algebra import Unsupported
 
 RESHAPES = (
@@ -141,8 +140,7 @@ class Leaves:
 
     def _key(self, node: Node) -> Hashable:
         target: Any = node.target
-        is_op = isinstance(target, compat.OpOverload) and isinstance(value(node), torch.Tensor)
-        is_pointwise = is_op and target.namespace == "aten" and torch.Tag.pointwise in target.tags
+        is_pointwise = is_aten_pointwise(target) and isinstance(value(node), torch.Tensor)
         if not (is_pointwise or target in _NUMBERED) or node.is_impure():
             return node
         tensors = [value(n) for n in node.all_input_nodes if isinstance(value(n), torch.Tensor)]
