@@ -171,7 +171,11 @@ class Linked(torch.autograd.Function):
         return grad, None
 
 
-def anchor_of(logits: Tensor) -> Tensor:
+class Anchor(Linked):
     """It has their place in the graph and no memory, so a node can keep it for `create_graph`."""
-    nothing = torch.empty((), dtype=logits.dtype, device=logits.device)
-    return Linked.apply(logits, nothing.expand(logits.shape))
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, *_: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        strides = [0] * logits.dim()
+        return torch.empty_strided(logits.shape, strides, dtype=logits.dtype, device=logits.device)

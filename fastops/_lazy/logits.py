@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import _compat
 from .form import Form, argument
-from .graph import Call, Layer, Linked, OfLayer, OfLoss, OfStep, Recipe, anchor_of
+from .graph import Anchor, Call, Layer, Linked, OfLayer, OfLoss, OfStep, Recipe
 from .tensor import Lazy
 
 # Functions and properties, by their names.
@@ -42,6 +42,15 @@ def _name(function: Any) -> str:
 
 def _is_torchs(function: Any) -> bool:
     return getattr(function, "__module__", None) in (None, *_compat.TORCH_FUNCTION_MODULES)
+
+
+def _like(
+    like: Tensor, dtype: torch.dtype, layout: torch.memory_format = torch.preserve_format
+) -> Tensor:
+    """On the meta device, `empty_like` is written in Python, and takes 0.1 ms."""
+    if like.is_contiguous():
+        return like.new_empty(like.shape, dtype=dtype)
+    return torch.empty_like(like, dtype=dtype, memory_format=layout)
 
 
 class LazyLogits(Lazy):
@@ -90,9 +99,11 @@ class LazyLogits(Lazy):
             return _compat.without_subclass(function, args, kwargs)
         if is_own and name in _OF_METADATA and "real_" not in vars(self):
             return _compat.without_subclass(function, args, kwargs)
-        is_lazy = is_own and self._may_follow and _is_torchs(function) and "out" not in kwargs
-        if is_lazy and (result := self._follow(name, function, args, kwargs)) is not None:
-            return result
+        if is_own and _is_torchs(function) and "out" not in kwargs:
+            with _compat.no_subclass_functions():  # or each read of the metadata would come here
+                result = self._follow(name, function, args, kwargs) if self._may_follow else None
+            if result is not None:
+                return result
 
         def real(logits: LazyLogits) -> Tensor:
             logits._recipe.call.note(f"`{name}` reads them; torch.compile may fuse such a loss")
@@ -136,7 +147,7 @@ class LazyLogits(Lazy):
     def _after(self, step: Any, form: Form, like: Tensor) -> "LazyLogits":
         recipe = replace(self._recipe, like=like, steps=(*self._recipe.steps, step))
         logits = functools.partial(LazyLogits.of, self._layer, recipe, form)
-        return OfStep.apply(logits, self._recipe, step, self._layer, anchor_of(self))
+        return OfStep.apply(logits, self._recipe, step, self._layer, Anchor.apply(self))
 
     def _moved(self, step: Any, form: Form) -> "LazyLogits":
         # Whether a step has a gradient shows on a leaf that needs one.
@@ -158,7 +169,7 @@ class LazyLogits(Lazy):
         if found is None or not self._keeps_its_precision(dtype):
             return None
         kept = vector.clone()
-        return self._after(lambda z: z + kept, found, torch.empty_like(like, dtype=dtype))
+        return self._after(lambda z: z + kept, found, _like(like, dtype))
 
     def _keeps_its_precision(self, dtype: torch.dtype) -> bool:
         return dtype in (self.dtype, torch.promote_types(self._layer[0].dtype, torch.float32))
@@ -193,9 +204,7 @@ class LazyLogits(Lazy):
         if not is_here or not self._keeps_its_precision(after.dtype):
             return None
         layout = torch.contiguous_format if name == "log_softmax" else torch.preserve_format
-        return self._after(
-            step, found, torch.empty_like(like, dtype=after.dtype, memory_format=layout)
-        )
+        return self._after(step, found, _like(like, after.dtype, layout))
 
     def _loss(self, fused: Callable[[], Sequence[Any]], function: Any) -> Any:
         """`fused` makes of the layer's copies what `function` makes of the logits."""
@@ -209,7 +218,7 @@ class LazyLogits(Lazy):
             return None
         if trains:
             call.spare_rows -= len(self._form.x)
-            results = OfLoss.apply(results, self._recipe, function, self._layer, anchor_of(self))
+            results = OfLoss.apply(results, self._recipe, function, self._layer, Anchor.apply(self))
         return results[0] if len(results) == 1 else results
 
     def _of_rows(self, name: str, step: Any, rest: Any, options: Any) -> Tensor | None:

@@ -124,7 +124,8 @@ def _run_chunks(rows: _Rows, trained: int, layers: _Layers, request: _Request) -
     table, argmax = empty_stats(rows.x, request.names, request.finds_argmax)
     gradients = _empty_gradients(rows.x[:trained], student.matrix, needs_grad, plan.sum_dtype)
     for_x, for_matrix, for_bias = gradients
-    for_bias.zero_()
+    if needs_grad[2]:
+        for_bias.zero_()
     if not trained:
         for_matrix.zero_()
 
@@ -137,11 +138,12 @@ def _run_chunks(rows: _Rows, trained: int, layers: _Layers, request: _Request) -
         logit_pass_(logits, other, classes, *request.on_chunk(rows, span, table, argmax, out), True)
         if out is None:
             continue
-        out = out[:length]
+        if length < x.size(0):
+            out, x = out[:length], x[:length]
         if needs_grad[0]:
             multiply(for_x[span], out, student.matrix, False)
         if needs_grad[1]:
-            multiply(for_matrix, out.T, x[:length], first > 0)
+            multiply(for_matrix, out.T, x, first > 0)
         if needs_grad[2]:
             for_bias += torch.ops.fastops._sum.default(out, 0, for_bias.dtype)[0]
     student = teacher = logits = other = out = None  # makes room for the cast

@@ -42,7 +42,7 @@ class Layer:
         if self._uses_onednn:
             bias = None if self._bias is None else self._bias.contiguous()
             return _compat.onednn_linear(x.contiguous(), self.matrix, bias)
-        logits = self._buffer[: x.size(0)]
+        logits = self._buffer if x.size(0) == self._buffer.size(0) else self._buffer[: x.size(0)]
         if self._bias is None:
             return torch.mm(x, self.matrix.T, out=logits)
         return torch.addmm(self._bias, x, self.matrix.T, out=logits)

@@ -68,9 +68,8 @@ class _Loop:
     def results(self, table: Tensor, argmax: Tensor, for_bias: Tensor) -> list[Tensor]:
         total = self.of_weight.total if self.of_weight else self.for_x[:0].clone()
         self.student = self._of_input = self.of_weight = None  # makes room for the cast
-        order = self.order.long()
         table, argmax = (
-            torch.empty_like(t).index_copy_(-1, order, t) if t.numel() else t
+            torch.empty_like(t).index_copy_(-1, self.order, t) if t.numel() else t
             for t in (table, argmax)
         )
         return [table, argmax, self.for_x, total.to(self.x.dtype), for_bias]

@@ -31,7 +31,7 @@ _MOST_LANES = 512  # one for each thread
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return dtype if dtype == torch.float64 else torch.float32
 
 
 @functools.lru_cache(maxsize=1024)
