@@ -144,7 +144,10 @@ _EVERYTHING = {
         ("Llama", {"torch_compile": True, "bf16": True, "label_smoothing_factor": 0.1}),
     ],
 )
-def test_the_trainer(device, tmp_path, name, settings):
+def test_the_trainer(device, tmp_path, name, settings, monkeypatch):
+    # A Trainer that compiles turns TF32 on, which must not reach later tests.
+    monkeypatch.setattr(torch.backends, "fp32_precision", torch.backends.fp32_precision)
+
     def run(fuses):
         trainer = _trainer(device, tmp_path, name, fuses, **settings)
         kernels = kernels_run(trainer.train)

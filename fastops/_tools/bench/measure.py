@@ -89,7 +89,9 @@ def _check(case: Case, variants: dict[str, Variant], inputs: Sequence[Tensor]) -
     if case.is_random:
         expected = seeded("compile", *inputs).double()
     else:
-        expected = seeded("eager", *(t.double() if t.is_floating_point() else t for t in inputs))
+        # A large head's logits in float64 would not fit on a GPU.
+        wide = torch.float32 if inputs[0].itemsize == 2 and not case.floor_bytes else torch.float64
+        expected = seeded("eager", *(t.to(wide) if t.is_floating_point() else t for t in inputs))
     errors = {
         name: ((seeded(name, *inputs) - expected).norm() / expected.norm()).item()
         for name in variants.keys() - ({"eager"} if case.is_random else set())
