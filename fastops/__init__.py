@@ -3,6 +3,8 @@
 from . import _cpu  # noqa: F401
 from ._compile import hook as _hook
 from ._compile.switches import disable, enable
+from ._eager import mode as _mode
+from ._eager.mode import eager
 from ._lazy.fuse import fuse_head
 from ._ops.bias import bias_add, bias_grad
 from ._ops.index.gather_scatter import gather_scatter
@@ -25,6 +27,7 @@ __all__ = [
     "compare",
     "cross_entropy",
     "disable",
+    "eager",
     "embedding_backward",
     "enable",
     "explain",
@@ -48,3 +51,4 @@ __all__ = [
 ]
 
 _hook.install()
+_mode.follow_environment()

@@ -1,8 +1,8 @@
-"""The command `python -m fastops`, with its subcommands `bench` and `info`."""
+"""The command `python -m fastops`, with its subcommands `bench`, `info` and `run`."""
 
 import argparse
 
-from ._tools import demo, info
+from ._tools import demo, info, run
 from ._tools.bench import cli
 
 
@@ -13,11 +13,14 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command")
     cli.add_arguments(commands.add_parser("bench", help="time the operators against stock torch"))
     commands.add_parser("info", help="print what a bug report needs")
+    run.add_arguments(commands.add_parser("run", help="run a script in eager mode"))
     options = parser.parse_args()
     if options.command == "bench":
         cli.run(options)
     elif options.command == "info":
         info.run()
+    elif options.command == "run":
+        run.run(options)
     else:
         demo.run()
 

@@ -19,6 +19,7 @@ DEFERRED = {
     "AsyncCompile": "torch._inductor.async_compile:AsyncCompile",
     "autograd_config": "torch._functorch.config",
     "compile_threads": "torch._inductor.async_compile:get_compile_threads",
+    "current_graph_task": "torch:_C._current_graph_task_id",
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",
     "dynamo_cache_entries": "torch._dynamo.eval_frame:_debug_get_cache_entry_list",
@@ -124,6 +125,14 @@ def forbids_graph_breaks() -> bool:
 def traces_a_subgraph() -> bool:
     """Such as a checkpoint's, all of which Dynamo leaves uncompiled if it has a graph break."""
     return _deferred("dynamo_translator").current_tx().output.current_tracer.parent is not None
+
+
+def schema_of(op: Any) -> str:
+    return str(op._schema)
+
+
+def is_in_backward() -> bool:
+    return _deferred("current_graph_task")() != -1
 
 
 def packs_saved_tensors() -> bool:

@@ -3,7 +3,7 @@
 import pytest
 
 from fastops._tools.bench import programs
-from fastops._tools.bench.programs.variants import OURS, STOCK, Variants
+from fastops._tools.bench.programs.variants import Variants
 
 pytestmark = [pytest.mark.codegen, pytest.mark.slow]
 
@@ -15,7 +15,7 @@ _GAINS |= dict.fromkeys(["label smoothing by hand", "GRPO", "distillation by Jen
 @pytest.mark.parametrize("name", programs.load())
 def test_no_more_memory_and_no_more_matmuls_than_stock(name):
     found = Variants(programs.load()[name], "cpu").footprints()
-    stock, ours = found[STOCK], found[OURS]
+    stock, ours = (found[side] for side in Variants.sides)
     assert not stock.kernels
     assert ours.matmul_flops <= stock.matmul_flops
     # A sum that must be widened needs room for its rows in float32.

@@ -11,7 +11,7 @@ from .core.registry import Operator, define_composite, define_kernel
 from .core.rows import example_of
 from .core.sharding import Axes
 
-_sum_kernel = define_kernel(
+sum_kernel = define_kernel(
     "bias", "_sum(Tensor x, int dim, ScalarType dtype) -> Tensor", empty_after_step
 )
 _add_kernel = define_kernel(
@@ -49,7 +49,7 @@ class _BiasGrad(Operator):
 
     def run(self, grad: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         others = [axis for axis in range(grad.dim()) if axis != dim]
-        return reduce_axes(grad, others, False, dtype or grad.dtype, _sum_kernel)
+        return reduce_axes(grad, others, False, dtype or grad.dtype, sum_kernel)
 
     def reference(self, grad: Tensor, dim: int) -> Tensor:
         # To `sum`, no axes would mean all of them.
@@ -118,7 +118,7 @@ class _BiasAdd(Operator):
 
 
 _bias_grad = _BiasGrad()
-_bias_add = _BiasAdd()
+BIAS_ADD = _BiasAdd()
 
 
 def bias_add(input: Tensor, bias: Tensor, dim: int = -1) -> Tensor:
@@ -135,7 +135,7 @@ def bias_add(input: Tensor, bias: Tensor, dim: int = -1) -> Tensor:
     >>> fastops.bias_add(torch.zeros(2, 3), torch.tensor([1.0, 2.0]), dim=0).tolist()
     [[1.0, 1.0, 1.0], [2.0, 2.0, 2.0]]
     """
-    return _bias_add(input, bias, dim)
+    return BIAS_ADD(input, bias, dim)
 
 
 def bias_grad(grad: Tensor, dim: int = -1) -> Tensor:

@@ -224,7 +224,7 @@ class _Normalize(_InInputLayout):
         return (self._backward(*ctx.saved_tensors, grad, *ctx.options),)
 
 
-_p_norm = _PNorm()
+P_NORM = _PNorm()
 _normalize = _Normalize()
 
 
@@ -250,7 +250,7 @@ def p_norm(
     >>> fastops.p_norm(torch.tensor([3e20, 4e20]))
     tensor(5.0000e+20)
     """
-    return _p_norm(input, p, dim, keepdim, dtype)
+    return P_NORM(input, p, dim, keepdim, dtype)
 
 
 def normalize(

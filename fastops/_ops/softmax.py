@@ -70,7 +70,7 @@ class _Softmax(RowOperator):
         super().__init__(
             f"{name}(Tensor x, int dim, ScalarType? dtype=None, float temperature=1.0) -> Tensor"
         )
-        self._backward = _SoftmaxBackward(f"{name}_backward", backward_formula).op
+        self.gradient = _SoftmaxBackward(f"{name}_backward", backward_formula)
         schema = f"_{name}(Tensor x, int dim, ScalarType dtype, float temperature) -> Tensor"
         self.run = define_kernel(_FAMILY, schema, self.fake)
         define_in_place(_FAMILY, schema)
@@ -95,7 +95,7 @@ class _Softmax(RowOperator):
         ctx.options = dim, x.dtype, temperature
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        return (self._backward(grad, *ctx.saved_tensors, *ctx.options),)
+        return (self.gradient.op(grad, *ctx.saved_tensors, *ctx.options),)
 
 
 class _LogSumExpGradient(RowOperator):
@@ -150,9 +150,9 @@ class _LogSumExp(Reduction):
         )
 
 
-_softmax = _Softmax("softmax", lambda g, y, dim: y * (g - (g * y).sum(dim, keepdim=True)))
-_log_softmax = _Softmax("log_softmax", lambda g, y, dim: g - y.exp() * g.sum(dim, keepdim=True))
-_logsumexp = _LogSumExp(_FAMILY, "logsumexp")
+SOFTMAX = _Softmax("softmax", lambda g, y, dim: y * (g - (g * y).sum(dim, keepdim=True)))
+LOG_SOFTMAX = _Softmax("log_softmax", lambda g, y, dim: g - y.exp() * g.sum(dim, keepdim=True))
+LOGSUMEXP = _LogSumExp(_FAMILY, "logsumexp")
 _logsumexp_gradient = _LogSumExpGradient()
 
 
@@ -173,7 +173,7 @@ def softmax(
     >>> fastops.softmax(torch.tensor([0.0, 1.0]), 0, temperature=0.5)
     tensor([0.1192, 0.8808])
     """
-    return _softmax(input, dim, dtype, temperature)
+    return SOFTMAX(input, dim, dtype, temperature)
 
 
 def log_softmax(
@@ -193,7 +193,7 @@ def log_softmax(
     >>> fastops.log_softmax(torch.tensor([0.0, 200.0, 1.0]), 0)
     tensor([-200.,    0., -199.])
     """
-    return _log_softmax(input, dim, dtype, temperature)
+    return LOG_SOFTMAX(input, dim, dtype, temperature)
 
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
@@ -210,4 +210,4 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
     >>> fastops.logsumexp(torch.zeros(2, 3), 1)
     tensor([1.0986, 1.0986])
     """
-    return _logsumexp(input, dim, keepdim)
+    return LOGSUMEXP(input, dim, keepdim)

@@ -95,6 +95,7 @@ def _difference(stock: Values, ours: Values, stock_again: Values) -> Difference:
 def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     """Runs `fn(*args, **kwargs)` and its backward under torch.compile, without and with the rules.
 
+    In eager mode, an `fn` that is not compiled runs as it is, without and with that mode.
     It runs `fn` at least twenty times, and then restores tensors, gradients and the random state.
 
     Args:
@@ -131,6 +132,7 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
             {name: [step] for name, step in steps.items()},
             wait=torch.cuda.is_initialized(),
             calls_per_turn=3 if has_ranks else None,
+            switch=lambda name: steps[name].switch(),
         )
         costs = []
         for name, step in steps.items():

@@ -13,6 +13,7 @@ from inductor_patterns.core.report import Decision, collecting
 
 from .. import _compat
 from .._compat import pytree
+from .._eager import mode
 from .profiling import own_backend
 from .snapshot import Snapshot, tensors_with_gradients
 
@@ -47,6 +48,7 @@ class DryRun:
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self.decisions: list[Decision] = []
         self.graphs = 0
+        self.is_eager = mode.is_on() and not _is_compiled(function)
         self._function, self._arguments = function, (args, kwargs)
         # An argument is cut from the graph that led to it, which a backward would free.
         tensors = (t for t in pytree.tree_leaves(self._arguments) if isinstance(t, Tensor))
@@ -59,6 +61,7 @@ class DryRun:
         with contextlib.ExitStack() as undo:
             undo.enter_context(_apart_from_other_compiles())
             undo.callback(self._snapshot.restore)
+            undo.callback(mode.eager, mode.is_on())
             for node in filter(None, (tensor.grad_fn for tensor in trained)):
                 undo.enter_context(node.register_prehook(_refuse_backward))
             self.rewind()
@@ -71,7 +74,15 @@ class DryRun:
         finally:
             vars(self).clear()  # Dynamo keeps the backend, and so this object
 
-    def compile(self, with_rules: bool) -> Callable[[], Any]:
+    def variant(self, with_fastops: bool) -> Callable[[], Any]:
+        """Call `switch` before it."""
+        return self._call_as_it_is if self.is_eager else self._compile(with_fastops)
+
+    def _call_as_it_is(self) -> Any:
+        args, kwargs = self._fresh_arguments()
+        return self._function(*args, **kwargs)
+
+    def _compile(self, with_rules: bool) -> Callable[[], Any]:
         inductor = own_backend(with_rules)
 
         def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -92,6 +103,10 @@ class DryRun:
                 return compiled(*args, **kwargs)
 
         return call
+
+    def switch(self, with_fastops: bool) -> None:
+        if self.is_eager:
+            mode.eager(with_fastops)
 
     def rewind(self) -> None:
         self._snapshot.rewind()

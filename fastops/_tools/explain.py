@@ -85,7 +85,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Compiles `fn(*args, **kwargs)` anew, with its backward, and reports each rule's matches.
 
     It runs `fn` once, and then restores tensors, gradients and the random state, also if `fn`
-    raises.
+    raises. In eager mode, an `fn` that is not compiled runs as it is, and each call that the mode
+    could take over is a match.
 
     Args:
         fn: A function or a module, compiled or not. It gets the other arguments.
@@ -103,5 +104,12 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     from .dry_run import DryRun
 
     with DryRun(fn, args, kwargs) as run:
-        run.compile(with_rules=True)()
+        if run.is_eager:
+            from .._eager.watching import watching
+            from .step import Step
+
+            with watching(run.decisions):
+                Step(run, with_rules=True).results()
+            return Report(run.decisions, graphs=1)
+        run.variant(with_fastops=True)()
         return Report(run.decisions, run.graphs)

@@ -12,6 +12,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from .._compile import hook, switches
+from .._eager.mode import eager
 
 # Where each kind of matmul has its first matrix, after any addend.
 _MATMULS = {
@@ -57,6 +58,16 @@ def compile_variant(function: Callable[..., Any], with_rules: bool) -> Callable[
         has_compiled = True
         with switches.all_disabled():
             return compiled(*args)
+
+    return variant
+
+
+def eager_variant(function: Callable[..., Any], with_mode: bool) -> Callable[..., Any]:
+    """It leaves eager mode on or off, for its backward, and so that later calls need not switch."""
+
+    def variant(*args: Any) -> Any:
+        eager(with_mode)
+        return function(*args)
 
     return variant
 

@@ -1,4 +1,4 @@
-"""Runs one side of `compare`: a user's function, compiled, and its backward."""
+"""Runs one side of `compare`: a user's function and its backward."""
 
 import contextlib
 import dataclasses
@@ -34,8 +34,8 @@ class Step:
     """Call `results` first, which compiles it."""
 
     def __init__(self, run: DryRun, with_rules: bool) -> None:
-        self._run = run
-        self._forward = run.compile(with_rules)
+        self._run, self.switch = run, partial(run.switch, with_rules)
+        self._forward = run.variant(with_rules)
         self._trained: list[Tensor] = []
         self._runs_its_own_backward = False
         self._grad_outputs: dict[int, Tensor] = {}
@@ -47,6 +47,7 @@ class Step:
     def results(self) -> tuple[list[Tensor], list[Tensor | None]]:
         """The outputs, and a gradient for each leaf, from the state in which the run began."""
         leaves = self._run.leaves
+        self.switch()
         self._run.rewind()
         _clear_gradients(leaves)
         with _catching_gradients(leaves) as caught:
@@ -64,6 +65,7 @@ class Step:
         return values, [*map((caught | stored).get, range(len(leaves)))]
 
     def footprint(self) -> Footprint:
+        self.switch()
         _clear_gradients(self._trained)
         return footprint(self)
 

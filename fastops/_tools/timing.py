@@ -15,15 +15,17 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 Calls = Sequence[Callable[[], Any]]  # one variant, on each of several sets of inputs
 Rounds = dict[str, list[float]]  # for each variant, the median of each of its turns
+Switch = Callable[[str], object]  # readies the process for a variant's turn, and is not timed
 
 _ROUNDS = 9
 _SECONDS_PER_TURN = 0.02
 
 
-def _take_turns(turns: Mapping[str, Callable[[], list[float]]]) -> Rounds:
+def _take_turns(turns: Mapping[str, Callable[[], list[float]]], switch: Switch = id) -> Rounds:
     rounds: Rounds = {name: [] for name in turns}
     for _ in range(_ROUNDS):
         for name, turn in turns.items():
+            switch(name)
             rounds[name].append(statistics.median(turn()))
     return rounds
 
@@ -32,12 +34,17 @@ def medians(rounds: Rounds) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in rounds.items()}
 
 
-def wall_times(variants: Mapping[str, Calls], wait: bool = False) -> dict[str, float]:
-    return medians(wall_rounds(variants, wait))
+def wall_times(
+    variants: Mapping[str, Calls], wait: bool = False, switch: Switch = id
+) -> dict[str, float]:
+    return medians(wall_rounds(variants, wait, switch=switch))
 
 
 def wall_rounds(
-    variants: Mapping[str, Calls], wait: bool = False, calls_per_turn: int | None = None
+    variants: Mapping[str, Calls],
+    wait: bool = False,
+    calls_per_turn: int | None = None,
+    switch: Switch = id,
 ) -> Rounds:
     """Each call by the host's clock, with its allocations. `wait` includes the GPU's work."""
 
@@ -60,10 +67,12 @@ def wall_rounds(
         # The first calls of a turn find the caches full of the last variant's data.
         return lambda: [timed(call) for _ in range(count + 2)][2:]
 
-    return _take_turns({name: turn(calls[0]) for name, calls in variants.items()})
+    return _take_turns({name: turn(calls[0]) for name, calls in variants.items()}, switch)
 
 
-def queued_times(variants: Mapping[str, Callable[[], Any]], calls: int) -> dict[str, float]:
+def queued_times(
+    variants: Mapping[str, Callable[[], Any]], calls: int, switch: Switch = id
+) -> dict[str, float]:
     """Several calls on a GPU for one wait. As in training, the host may run ahead."""
 
     def repeated(call: Callable[[], Any]) -> Calls:
@@ -73,7 +82,7 @@ def queued_times(variants: Mapping[str, Callable[[], Any]], calls: int) -> dict[
 
         return [turn]
 
-    rounds = wall_rounds({name: repeated(call) for name, call in variants.items()}, True, 1)
+    rounds = wall_rounds({name: repeated(call) for name, call in variants.items()}, True, 1, switch)
     return {name: time / calls for name, time in medians(rounds).items()}
 
 

@@ -21,6 +21,7 @@ class Invalid(Exception):
 # The rewrite would not pay.
 AS_FAST = Reason("Inductor's own kernel is as fast")
 ATEN_AS_FAST = Reason("ATen's own kernel is as fast")
+FLOAT64 = Reason("its gain has not been measured in float64")
 UNMEASURED = Reason(
     "its gain has not been measured on this kind of device",
     "run `python -m fastops bench calibrate` once",

@@ -95,8 +95,9 @@ def _read(name: str) -> dict[str, Any] | None:
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
-def describe(device: torch.device, threads: int) -> Hardware:
-    own = _read(table_name(device))
+def describe(device: torch.device, threads: int, prefix: str = "") -> Hardware:
+    """Eager mode has tables of its own, whose names have a `prefix`."""
+    own = _read(prefix + table_name(device))
     table: Any = own or _read(_STAND_INS[device.type])
     bandwidth, processors = units(device, threads)
     threads_us = _US_PER_THREAD * processors * (device.type == "cpu")

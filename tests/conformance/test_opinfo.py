@@ -17,7 +17,7 @@ _FLOAT64_EPS = 1e-13
 
 
 @functools.cache
-def _opinfos(name):
+def opinfos(name):
     # Importing takes seconds, and would freeze the flags of `torch.backends`.
     with torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_methods_invocations import op_db
@@ -63,7 +63,7 @@ def _samples(name, device, dtype):
     return [
         # Importing torch_geometric replaces the function by one that refuses 0-d tensors.
         (torch.Tensor.index_select if name == "index_select" else info.op, sample)
-        for info in _opinfos(name)
+        for info in opinfos(name)
         for sample in info.sample_inputs(device, dtype, requires_grad=True)
         # These edit the weight, or make a sparse gradient: neither is our op's business.
         if not sample.kwargs.get("max_norm") and not sample.kwargs.get("sparse")
@@ -115,7 +115,7 @@ def test_samples(name, device, dtype):
 
 @pytest.mark.parametrize("name", [name for name in OURS if name != "nn.functional.embedding"])
 def test_error_inputs(name):
-    errors = [e for i in _opinfos(name) if i.error_inputs_func for e in i.error_inputs("cpu")]
+    errors = [e for i in opinfos(name) if i.error_inputs_func for e in i.error_inputs("cpu")]
     errors = [error for error in errors if "out" not in error.sample_input.kwargs]
     if not errors:
         pytest.skip("torch has none")

@@ -75,7 +75,7 @@ index_to_csr = define_kernel(
 segment_reduce = define_kernel(
     "index", f"_segment_reduce({_MESSAGES}, {_SEGMENTS}, Tensor? base) -> Tensor", _empty_rows
 )
-define_kernel(
+segment_reduce_ = define_kernel(
     "index", f"_segment_reduce_({_MESSAGES}, {_SEGMENTS}, Tensor(a!) base) -> ()", lambda *_: None
 )
 # The same with no sort, by the row that `index` names for each entry. It has no logsumexp.

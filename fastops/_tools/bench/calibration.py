@@ -14,21 +14,25 @@ import torch
 from inductor_patterns.cost import hardware
 
 from ..._compile import switches
+from ..._eager import cost as eager_cost
+from ..._eager.mode import eager
 from .. import timing
 from ..info import device_name
-from ..profiling import compile_variant, kernels_run
-from . import workers
-from .grid import Point, points
+from ..profiling import compile_variant, eager_variant, kernels_run
+from . import eager_grid, grid, workers
+from .grid import Point
 
 _kernels = torch.ops.fastops
 
 
-def _times(variants: dict[str, Callable[[], Any]], device: str) -> dict[str, float]:
+def _times(
+    variants: dict[str, Callable[[], Any]], device: str, switch: timing.Switch = id
+) -> dict[str, float]:
     # A CUDA graph of one short call would replay only as fast as the host can start it.
     calls = {name: [call] * (6 if device == "cuda" else 1) for name, call in variants.items()}
     if device == "cuda":
         return timing.device_times(calls)
-    return timing.medians(timing.wall_rounds(calls, calls_per_turn=2))
+    return timing.medians(timing.wall_rounds(calls, calls_per_turn=2, switch=switch))
 
 
 def _copy_us(device: str, size: int) -> float:
@@ -54,7 +58,11 @@ def _units(device: str) -> tuple[float, int]:
     return hardware.units(torch.device(device), torch.get_num_threads())
 
 
-def _machine(device: str) -> dict[str, Any]:
+def _points(device: str, is_eager: bool) -> list[Point]:
+    return (eager_grid if is_eager else grid).points(device)
+
+
+def _machine(device: str, is_eager: bool) -> dict[str, Any]:
     on_gpu = device == "cuda"
     bandwidth, processors = _units(device)
     size, side = (256 << 20, 4096) if on_gpu else (8 << 20, 1024)
@@ -62,7 +70,24 @@ def _machine(device: str) -> dict[str, Any]:
     matmul_us = _times({"matmul": lambda: matrix @ matrix}, device)["matmul"]
     fresh = 1 << 28  # more than the workers' malloc keeps
     fill_us = 0 if on_gpu else _times({"fill": lambda: torch.ones(fresh // 4)}, device)["fill"]
+    copy_us = _copy_us(device, size)
+    return {
+        "machine": f"{device_name(device)}, torch {torch.__version__}",
+        "bandwidth": 1 / copy_us / bandwidth,
+        "flops": 2 * side**3 / matmul_us / processors,
+        "mapping_us_per_byte": max(fill_us / fresh - copy_us, 0),
+        "host_us": (_takeovers_host_us if is_eager else _kernels_host_us)(device),
+    }
 
+
+def _takeovers_host_us(device: str) -> dict[str, float]:
+    switches.enable(force=True)
+    calls = eager_grid.tiny_calls(device).items()
+    return {kind: _host_us(eager_variant(call, True), device) for kind, call in calls}
+
+
+def _kernels_host_us(device: str) -> dict[str, float]:
+    on_gpu = device == "cuda"
     # Tensors of unlike sizes get a kernel each.
     tensors = [torch.randn(rows, 64, device=device) for rows in range(16, 36)]
     few, many = (partial(torch.compile(_sines, dynamic=False), tensors[:n]) for n in (4, 20))
@@ -79,35 +104,33 @@ def _machine(device: str) -> dict[str, Any]:
     }
     host_us = {name: _host_us(call, device) for name, call in calls.items()}
     host_us["inductor"] = (_host_us(many, device) - _host_us(few, device)) / 16
-    copy_us = _copy_us(device, size)
-    return {
-        "machine": f"{device_name(device)}, torch {torch.__version__}",
-        "bandwidth": 1 / copy_us / bandwidth,
-        "flops": 2 * side**3 / matmul_us / processors,
-        "mapping_us_per_byte": max(fill_us / fresh - copy_us, 0),
-        "host_us": host_us,
-    }
+    return host_us
 
 
 def _sines(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [tensor.sin() for tensor in tensors]
 
 
-def _prepare(numbers: Sequence[int], device: str) -> Callable[[], list[Any]]:
+def _prepare(numbers: Sequence[int], device: str, is_eager: bool) -> Callable[[], list[Any]]:
     """Inputs are made anew for timing, since all of them together would not fit in memory."""
-    every, threads, compiled = points(device), torch.get_num_threads(), []
+    every, threads, compiled = _points(device, is_eager), torch.get_num_threads(), []
+    variant = eager_variant if is_eager else compile_variant
 
     def calls(point: Point, functions: Sequence[Any]) -> dict[str, Callable[[], Any]]:
         torch.set_num_threads(1 if point.is_serial else threads)
         inputs = point.inputs()
         return {str(side): point.run(function, inputs) for side, function in enumerate(functions)}
 
-    for point in (every[number] for number in numbers):
+    def force(point: Point) -> None:
         switches.disable()
         switches.enable(point.rule, force=True)
-        functions = [compile_variant(point.function, with_rules) for with_rules in (False, True)]
+
+    for point in (every[number] for number in numbers):
+        force(point)
+        functions = [variant(point.function, with_rules) for with_rules in (False, True)]
         stock, ours = calls(point, functions).values()
-        stock(), ours()
+        if not is_eager:  # which compiles them
+            stock(), ours()
         if not kernels_run(ours):
             raise AssertionError(f"{point.name} {point.shape}: no kernel of ours ran")
         compiled.append((point, functions))
@@ -115,7 +138,12 @@ def _prepare(numbers: Sequence[int], device: str) -> Callable[[], list[Any]]:
     def measure() -> list[Any]:
         rows = []
         for point, functions in compiled:
-            us = _times(calls(point, functions) | point.extras(), device)
+            force(point)
+            us = _times(
+                calls(point, functions) | point.extras(),
+                device,
+                lambda side: eager(is_eager and side == "1"),
+            )
             size = point.bytes * (threads if point.is_serial else 1)  # one thread copies slowly
             rows.append((point.name, point.shape, *(t / size for t in point.net(us))))
         return rows
@@ -123,8 +151,8 @@ def _prepare(numbers: Sequence[int], device: str) -> Callable[[], list[Any]]:
     return measure
 
 
-def _machine_later(device: str) -> Callable[[], dict[str, Any]]:
-    return partial(_machine, device)
+def _machine_later(device: str, is_eager: bool) -> Callable[[], dict[str, Any]]:
+    return partial(_machine, device, is_eager)
 
 
 def _as_json(machine: dict[str, Any], kernels: dict[str, Any]) -> str:
@@ -142,19 +170,20 @@ def _stored(path: Path) -> dict[tuple[str, tuple[int, ...]], list[float]]:
     return {(name, tuple(row[:-2])): row[-2:] for name, rows in kernels.items() for row in rows}
 
 
-def run(device: str, match: str, jobs: int) -> None:
+def run(device: str, match: str, jobs: int, is_eager: bool = False) -> None:
     """Measures what the table lacks, and the kernels whose names contain `match`."""
-    path = hardware.TABLES / f"{hardware.table_name(torch.device(device))}.json"
+    prefix = eager_cost.TABLES if is_eager else ""
+    path = hardware.TABLES / f"{prefix}{hardware.table_name(torch.device(device))}.json"
     if not os.access(path.parent, os.W_OK):
         sys.exit(f"fastops bench: {path.parent} is not writable")
-    times, keys = _stored(path), [(point.name, point.shape) for point in points(device)]
+    times, keys = _stored(path), [(point.name, point.shape) for point in _points(device, is_eager)]
     chosen = [number for number, key in enumerate(keys) if match in key[0] or key not in times]
     if not chosen:
         sys.exit(f"fastops bench: no kernel matches {match!r} on {device}")
     # The kernels' times must not include page faults, which the cost model adds itself.
     os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(128 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-    tasks = [partial(_prepare, chosen[job::jobs], device) for job in range(jobs)]
-    machine, *shares = workers.run([partial(_machine_later, device), *tasks], jobs + 1)
+    tasks = [partial(_prepare, chosen[job::jobs], device, is_eager) for job in range(jobs)]
+    machine, *shares = workers.run([partial(_machine_later, device, is_eager), *tasks], jobs + 1)
     if machine is None or None in shares:
         sys.exit("fastops bench: a measurement failed, so the table is unchanged")
 

@@ -13,7 +13,7 @@ import torch
 
 from . import bias, calibration, index, loss, norm, programs, report, softmax
 from .case import read_table
-from .measure import Result, measure
+from .measure import Result, measure, measure_eager_mode
 
 FAMILIES = {
     module.__name__.rpartition(".")[2]: functools.partial(read_table, module.CASES, module.build)
@@ -60,6 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cached", action="store_true", help="reuse Inductor's caches, and report no compile time"
     )
+    parser.add_argument(
+        "--eager", action="store_true", help="compile nothing, and time `fastops.eager()` instead"
+    )
     parser.add_argument("--chart", metavar="FILE", help="draw the core cases; needs matplotlib")
 
 
@@ -84,7 +87,7 @@ def _measure_ops(options: argparse.Namespace, device: str) -> Measured:
     cases = _chosen([case for family in families for case in family(device)], options)
     for number, case in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
-        yield case.name, measure(case, device)
+        yield case.name, (measure_eager_mode if options.eager else measure)(case, device)
 
 
 def _measure_programs(options: argparse.Namespace, device: str) -> Measured:
@@ -92,7 +95,7 @@ def _measure_programs(options: argparse.Namespace, device: str) -> Measured:
         sys.exit("fastops bench: the programs need `pip install torch-geometric transformers`")
     chosen = [p for p in programs.load().values() if options.suite or p.group in _MODELS]
     names = [program.name for program in _chosen(chosen, options)]
-    results = programs.measure(names, device, options.jobs, is_cold=not options.cached)
+    results = programs.measure(names, device, options.jobs, not options.cached, options.eager)
     return zip(names, results, strict=True)
 
 
@@ -125,8 +128,10 @@ def run(options: argparse.Namespace) -> None:
     for path in filter(None, (options.json, options.chart)):
         if not Path(path).parent.is_dir():
             sys.exit(f"fastops bench: {path}: no such folder")
+    if options.eager and options.chart:
+        sys.exit("fastops bench: --chart draws the explicit ops, which --eager does not time")
     if options.suite == "calibrate":
-        return calibration.run(_device(options), options.match, options.jobs)
+        return calibration.run(_device(options), options.match, options.jobs, options.eager)
     if options.chart:
         from . import chart  # now, so that a missing matplotlib does not cost the run
 

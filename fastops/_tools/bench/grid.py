@@ -19,8 +19,8 @@ Call = Callable[[], Any]
 _ROWS = (4, 8, 16, 48, 208, 1008, 1280, 4000, 32000, 256000)
 _COLUMNS = (*itertools.product((2, 16, 240, 4000), (4, 48, 1200)), (64000, 4), (64000, 48))
 _RUNS = (16, 48, 208, 3136)
-_BYTES = {"cpu": 8 << 20, "cuda": 128 << 20}  # of an operand
-_RESULT_BYTES = {"cpu": (16 << 10, 1 << 20, 16 << 20), "cuda": (16 << 10, 8 << 20, 128 << 20)}
+BYTES = {"cpu": 8 << 20, "cuda": 128 << 20}  # of an operand
+RESULT_BYTES = {"cpu": (16 << 10, 1 << 20, 16 << 20), "cuda": (16 << 10, 8 << 20, 128 << 20)}
 
 
 def _forward(function: Callable[..., Any], inputs: tuple[Tensor, ...]) -> Call:
@@ -67,7 +67,7 @@ def _loss(x: Tensor, target: Tensor) -> Tensor:
 
 # Each kernel's rule, devices, program along axis 1, way to run, and the full-size tensors that it
 # reads and writes. Inductor is at the copy time on the GPU's other norms.
-_DENSE: dict[str, tuple[str, str, Callable[..., Any], Callable[..., Call], int]] = {
+DENSE: dict[str, tuple[str, str, Callable[..., Any], Callable[..., Call], int]] = {
     "softmax": ("softmax", "cpu cuda", lambda x: x.softmax(1), _forward, 2),
     "log_softmax": ("log_softmax", "cpu", lambda x: x.log_softmax(1), _forward, 2),
     "logsumexp": ("logsumexp", "cpu cuda", lambda x: x.logsumexp(1), _forward, 1),
@@ -101,36 +101,41 @@ def _operands(kernel: str, like: Tensor, device: str) -> tuple[Tensor, ...]:
     return (x,)
 
 
-def _point(kernel: str, like: Tensor, dims: list[int], device: str, **rest: Any) -> Point:
+def dense_point(kernel: str, like: Tensor, dims: list[int], device: str, **rest: Any) -> Point:
     layout = like.shape, like.stride(), like.itemsize
     name, shape = entries.dense(kernel, *layout, dims, on_gpu=device == "cuda")
     return Point(name, shape, inputs=partial(_operands, kernel, like, device), **rest)
 
 
-def _dense_points(device: str) -> Iterator[Point]:
+def dense_operands(device: str) -> Iterator[Tensor]:
+    """On the meta device, for a kernel along axis 1."""
     shapes: list[tuple[int, ...]] = [*((n,) for n in _ROWS), *_COLUMNS]
     if device == "cuda":
         shapes += [(*shape[:-1], shape[-1] + 1) for shape in shapes]
     else:
         shapes += [(2,), (3,), (2_000_000,), *((n, 1024) for n in (2, 16, 240, 4000))]
     for dtype, shape in itertools.product((torch.float32, torch.bfloat16), shapes):
-        outer = max(_BYTES[device] // dtype.itemsize // math.prod(shape), 1)
-        x = torch.empty(outer, *shape, dtype=dtype, device="meta")
-        reduced = x.nbytes // shape[0]
-        for kernel, (rule, devices, function, run, tensors) in _DENSE.items():
+        outer = max(BYTES[device] // dtype.itemsize // math.prod(shape), 1)
+        yield torch.empty(outer, *shape, dtype=dtype, device="meta")
+
+
+def _dense_points(device: str) -> Iterator[Point]:
+    for x in dense_operands(device):
+        shape, reduced = x.shape[1:], x.nbytes // x.size(1)
+        for kernel, (rule, devices, function, run, tensors) in DENSE.items():
             is_thin = len(shape) == 2 and shape[1] < 16
             if device in devices.split() and (device == "cpu" or rule != "p_norm" or is_thin):
                 size = x.nbytes * tensors + reduced * (tensors == 1 and rule != "cross_entropy")
                 options = {"bytes": size, "rule": rule, "function": function, "run": run}
-                yield _point(kernel, x, [1], device, **options)
-    yield from _sum_points(device)
+                yield dense_point(kernel, x, [1], device, **options)
+    yield from sum_points(device)
 
 
-def _sum_points(device: str) -> Iterator[Point]:
+def sum_points(device: str) -> Iterator[Point]:
     """A sum over the first axis has no outer one, so its sizes alone give its bytes."""
     widths = (4, 48, 400, 3200) + ((5, 49, 401, 3201) if device == "cuda" else (512, 4096))
     for dtype in (torch.float32, torch.bfloat16):
-        elements = _BYTES[device] // (dtype.itemsize if device == "cuda" else 4)
+        elements = BYTES[device] // (dtype.itemsize if device == "cuda" else 4)
         # On the CPU, stock's code is quick for as long as the columns fit in the cache.
         shares = (1,) if device == "cuda" else (16, 4, 1, 1 / 3)
         columns = [(int(elements // share // w), w) for share in shares for w in widths]
@@ -138,7 +143,7 @@ def _sum_points(device: str) -> Iterator[Point]:
         for shape in (*columns, *images):
             x, dims = torch.empty(shape, dtype=dtype, device="meta"), [0, 2][: len(shape) - 1]
             function = (lambda x: x.sum(0)) if len(dims) == 1 else (lambda x: x.sum((0, 2)))
-            yield _point(
+            yield dense_point(
                 "sum", x, dims, device, bytes=x.nbytes, rule="bias_grad", function=function
             )
 
@@ -158,7 +163,7 @@ def _scatter_point(
     kind: str, dim: int, width: int, written: int, is_serial: bool, device: str
 ) -> Point:
     rows = max(written // 4 // width, 1)
-    terms = min(4 * _BYTES[device] // 4 // width, _BYTES[device] // 8)
+    terms = min(4 * BYTES[device] // 4 // width, BYTES[device] // 8)
 
     def inputs() -> tuple[Tensor, ...]:
         n = rows if kind == "gather_scatter" else terms
@@ -168,7 +173,7 @@ def _scatter_point(
     def extras() -> dict[str, Call]:
         """The cost model counts these two apart."""
         out, index = torch.empty(rows, width, device=device), inputs()[1]
-        return {"fill": out.zero_, "sort": partial(_sort, index, rows)}
+        return {"fill": out.zero_, "sort": partial(sort, index, rows)}
 
     def net(us: dict[str, float]) -> tuple[float, float]:
         # Where these are nearly all of the time, the difference would be noise.
@@ -181,7 +186,7 @@ def _scatter_point(
     return Point(name, (width, written), terms * width * 4, *program, extras, net)
 
 
-def _sort(index: Tensor, rows: int) -> Any:
+def sort(index: Tensor, rows: int) -> Any:
     return torch.ops.fastops._index_to_csr.default(index, rows, False, None)
 
 
@@ -190,9 +195,13 @@ def _sort_point(terms: int, device: str) -> Point:
         return (torch.randint(terms // 4, (terms,), device=device),)
 
     def run(_: object, operands: tuple[Tensor, ...]) -> Call:
-        return partial(_sort, operands[0], terms // 4)
+        return partial(sort, operands[0], terms // 4)
 
     return Point("sort", (terms,), terms * 8, "index_add", lambda: None, inputs, run)
+
+
+def sort_points(device: str) -> list[Point]:
+    return [_sort_point(terms, device) for terms in (256, 4096, 65536, 66000, 1 << 20, 1 << 23)]
 
 
 def points(device: str) -> list[Point]:
@@ -204,7 +213,6 @@ def points(device: str) -> list[Point]:
     scatters = [
         _scatter_point(kind, dim, width, written, is_serial, device)
         for (kind, is_serial), (dim, width) in itertools.product(kinds, slices)
-        for written in _RESULT_BYTES[device]
+        for written in RESULT_BYTES[device]
     ]
-    sorts = [_sort_point(terms, device) for terms in (256, 4096, 65536, 66000, 1 << 20, 1 << 23)]
-    return [*_dense_points(device), *scatters, *sorts]
+    return [*_dense_points(device), *scatters, *sort_points(device)]

@@ -9,9 +9,12 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
+from ..._eager.mode import eager
 from .. import timing
-from ..profiling import compile_variant, footprint, kernels_run
+from ..profiling import compile_variant, eager_variant, footprint, kernels_run
 from .case import Case
+
+EAGER_SIDES = "eager", "eager+fastops"
 
 Variant = Callable[..., Any]  # gives a tensor, or a tuple of gradients
 
@@ -81,22 +84,24 @@ def build_variants(case: Case, inputs: Sequence[Tensor]) -> dict[str, Variant]:
 
 
 def _check(case: Case, variants: dict[str, Variant], inputs: Sequence[Tensor]) -> None:
+    stock = "compile" if "compile" in variants else "eager"
+
     def seeded(name: str, *args: Tensor) -> Tensor:
         torch.manual_seed(0)
         result = variants[name](*args)
         return torch.cat([t.flatten() for t in result]) if case.trains else result
 
     if case.is_random:
-        expected = seeded("compile", *inputs).double()
+        expected = seeded(stock, *inputs).double()
     else:
         # A large head's logits in float64 would not fit on a GPU.
         wide = torch.float32 if inputs[0].itemsize == 2 and not case.floor_bytes else torch.float64
         expected = seeded("eager", *(t.to(wide) if t.is_floating_point() else t for t in inputs))
     errors = {
         name: ((seeded(name, *inputs) - expected).norm() / expected.norm()).item()
-        for name in variants.keys() - ({"eager"} if case.is_random else set())
+        for name in variants.keys() - ({"eager"} - {stock} if case.is_random else set())
     }
-    stock_error = max(errors.pop("eager", 0), errors.pop("compile"))
+    stock_error = max(errors.pop("eager", 0), errors.pop("compile", 0))
     for name, error in errors.items():
         allowed = max(_TOLERANCES[inputs[0].element_size()], 2 * stock_error)
         # A rival may trade accuracy for memory, but must compute the same thing.
@@ -113,6 +118,25 @@ def _copies(case: Case, device: str, count: int) -> dict[str, timing.Calls]:
         "copy": [functools.partial(b[1].copy_, b[0]) for b in buffers],
         "negate": [functools.partial(torch.neg, b[0], out=b[1]) for b in buffers],
     }
+
+
+def measure_eager_mode(case: Case, device: str) -> Result:
+    """In wall time on any device, since the host's share is what the mode risks."""
+    inputs, function = case.inputs(), _with_backward(case.stock) if case.trains else case.stock
+    variants = {name: eager_variant(function, bool(on)) for on, name in enumerate(EAGER_SIDES)}
+    with eager(False):
+        _check(case, variants, inputs)
+        calls = {name: [functools.partial(variants[name], *inputs)] for name in variants}
+        us = timing.wall_times(calls, device == "cuda", lambda name: eager(name != "eager"))
+        found = {name: footprint(calls[name][0]) for name in variants}
+    return Result(
+        name=case.name,
+        group=case.group,
+        clock="wall",
+        us={name: round(time, 2) for name, time in us.items()},
+        kernels=found[EAGER_SIDES[1]].kernels,
+        peak_bytes={name: one.peak_bytes for name, one in found.items()},
+    )
 
 
 def measure(case: Case, device: str) -> Result:

@@ -8,9 +8,9 @@ import torch
 
 from ... import __version__, _cpu
 from ..info import device_name
-from .measure import Result
+from .measure import EAGER_SIDES, Result
 
-_OURS = ("explicit", "compile+fastops", "floor")
+_OURS = ("explicit", "compile+fastops", "eager+fastops", "floor")
 
 
 def machine(device: str) -> dict[str, str | int]:
@@ -24,8 +24,13 @@ def machine(device: str) -> dict[str, str | int]:
     }
 
 
+def _sides(us: dict[str, float]) -> tuple[str, str]:
+    return EAGER_SIDES if EAGER_SIDES[1] in us else ("compile", "compile+fastops")
+
+
 def _ratios(us: dict[str, float]) -> dict[str, float]:
-    ratios = {"compile gain": us["compile"] / us["compile+fastops"]}
+    stock, ours = _sides(us)
+    ratios = {f"{stock} gain": us[stock] / us[ours]}
     if "explicit" in us:
         ratios["op gain"] = min(us["eager"], us["compile"]) / us["explicit"]
     if "explicit" in us and "floor" in us:
@@ -37,7 +42,9 @@ def table(results: Sequence[Result]) -> str:
     """Markdown, with the geometric mean of each group's ratios."""
     variants = list(dict.fromkeys(variant for result in results for variant in result["us"]))
     variants.sort(key=lambda variant: _OURS.index(variant) if variant in _OURS else -1)
-    ratios = ["op gain", "op / floor", "compile gain"]
+    ratios = (
+        ["eager gain"] if EAGER_SIDES[1] in variants else ["op gain", "op / floor", "compile gain"]
+    )
 
     def cells(values: dict[str, float], keys: Sequence[str], digits: int) -> list[str]:
         return [f"{values[key]:.{digits}f}" if key in values else "" for key in keys]
@@ -91,7 +98,7 @@ def program_table(results: Sequence[Result]) -> str:
         ("errors", "error", 1, ".0e"),
     ]
     columns = [column for column in columns if all(result.get(column[0]) for result in results)]
-    sides = {"stock": "compile", "fastops": "compile+fastops"}
+    sides = dict(zip(("stock", "fastops"), _sides(results[0]["us"]), strict=True))
     rows = [["program", "speed-up", *(f"{side}, {c[1]}" for c in columns for side in sides)]]
     for result in results:
         figures: Any = result
@@ -100,7 +107,7 @@ def program_table(results: Sequence[Result]) -> str:
             for key, _, unit, style in columns
             for variant in sides.values()
         )
-        gain = f"{_ratios(result['us'])['compile gain']:.2f}"
+        gain = f"{result['us'][sides['stock']] / result['us'][sides['fastops']]:.2f}"
         rows.append([result["name"], gain if result["kernels"] else f"({gain})", *cells])
     return _markdown(rows)
 

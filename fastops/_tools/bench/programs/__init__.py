@@ -21,13 +21,15 @@ def load() -> dict[str, Program]:
     return PROGRAMS
 
 
-def _prepare(name: str, device: str, is_cold: bool) -> Callable[[], Result]:
-    from .variants import Variants
+def _prepare(name: str, device: str, is_cold: bool, is_eager: bool) -> Callable[[], Result]:
+    from .variants import EagerVariants, Variants
 
-    return Variants(load()[name], device, is_cold).measure
+    return (EagerVariants if is_eager else Variants)(load()[name], device, is_cold).measure
 
 
-def measure(names: Sequence[str], device: str, jobs: int, is_cold: bool) -> Iterator[Result | None]:
+def measure(
+    names: Sequence[str], device: str, jobs: int, is_cold: bool, is_eager: bool = False
+) -> Iterator[Result | None]:
     """None for a program that failed. If `is_cold`, each compiles with empty caches."""
-    tasks = [partial(_prepare, name, device, is_cold) for name in names]
+    tasks = [partial(_prepare, name, device, is_cold, is_eager) for name in names]
     return workers.run(tasks, jobs)

@@ -1,4 +1,4 @@
-"""Compiles one program without and with the rules, and measures both."""
+"""Runs one program without and with fastops, and measures both."""
 
 import contextlib
 import copy
@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from .... import _compat
+from ...._eager.mode import eager
 from ...._lazy.fuse import fuse_head
 from ... import timing
 from ...profiling import Footprint, footprint, own_backend
-from ..measure import Result
+from ..measure import EAGER_SIDES, Result
 from .program import Program, Scale, Workload
 
-STOCK, OURS = "compile", "compile+fastops"
 _QUEUED_STEPS = 5
 _WARM_UP_SHARE = 8  # each variant first runs one in so many of the batches
 
@@ -36,24 +36,30 @@ def _step(work: Workload, function: Callable[..., Any], model: Any, *batch: Any)
 class Variants:
     """Stock's and ours, each compiled on every batch of the program."""
 
+    sides = "compile", "compile+fastops"
+
     def __init__(self, program: Program, device: str, is_cold: bool = False) -> None:
         torch.manual_seed(0)
         with torch.device(device):
             self._work = program.build(Scale(device == "cuda"))
         self._work.model.to(device)  # PyTorch Geometric makes some parameters on the CPU
-        self._models = dict.fromkeys((STOCK, OURS), self._work.model)
+        self._models = dict.fromkeys(self.sides, self._work.model)
         if self._work.fuses_head:
             shared = {id(parameter): parameter for parameter in self._work.model.parameters()}
-            self._models[OURS] = fuse_head(copy.deepcopy(self._work.model, shared))
+            self._models[self.sides[1]] = fuse_head(copy.deepcopy(self._work.model, shared))
         self._program, self._device = program, device
         self._dynamic = len(self._work.batches) > 1 or None
-        self._compiled: dict[str, Callable[..., Any]] = {}
+        self._steps: dict[str, Callable[..., Any]] = {}
         self._compile_us: dict[str, float] = {}
+        self._prepare(is_cold)
+
+    def _prepare(self, is_cold: bool) -> None:
+        stock, ours = self.sides
         # A process's first compile also imports, and fills sympy's caches, so it is thrown away.
-        for name in (STOCK, STOCK, OURS) if is_cold else (STOCK, OURS):
+        for name in (stock, stock, ours) if is_cold else (stock, ours):
             with self._compiling(is_cold):
-                backend, start = own_backend(name == OURS), time.perf_counter()
-                self._compiled[name] = torch.compile(
+                backend, start = own_backend(name == ours), time.perf_counter()
+                self._steps[name] = torch.compile(
                     self._work.step, backend=backend, dynamic=self._dynamic
                 )
                 self._run(name, self._work.batches[0])
@@ -73,9 +79,13 @@ class Variants:
         ):
             yield
 
+    def _switch(self, name: str) -> None:
+        """Readies the process for that side."""
+
     def _run(self, name: str, batch: tuple[Any, ...]) -> list[Tensor]:
+        self._switch(name)
         autocasts = self._work.autocasts and self._device == "cuda"
-        forward = torch.autocast(self._device, torch.bfloat16, autocasts)(self._compiled[name])
+        forward = torch.autocast(self._device, torch.bfloat16, autocasts)(self._steps[name])
         return _step(self._work, forward, self._models[name], *batch)
 
     def _stream(self, name: str, shared: Iterator[Any] | None = None) -> Callable[[], object]:
@@ -83,11 +93,12 @@ class Variants:
         return lambda: self._run(name, next(batches))
 
     def footprints(self) -> dict[str, Footprint]:
-        return {name: footprint(self._stream(name)) for name in self._compiled}
+        return {name: footprint(self._stream(name)) for name in self._steps}
 
     def errors(self) -> dict[str, float]:
         """Of all results and gradients, relative to eager mode in a wider dtype."""
         work, batch = self._work, self._work.batches[0]
+        self._switch(self.sides[0])
         wide = torch.float32 if self._device == "cuda" else torch.float64
         widened = (t.to(wide, copy=True) if t.is_floating_point() else t for t in batch)
         with mock.patch.object(Tensor, "float", lambda tensor: tensor.to(wide)):
@@ -100,33 +111,47 @@ class Variants:
             results = self._run(name, tuple(t.clone() for t in batch))  # a step may edit them
             return norm(itertools.starmap(torch.sub, zip(results, exact, strict=True)))
 
-        return {name: error(name) / norm(exact) for name in self._compiled}
+        return {name: error(name) / norm(exact) for name in self._steps}
 
     def measure(self) -> Result:
         errors, device_us = self.errors(), {}
         # cuBLAS chooses anew for each size that it meets, so no variant may follow the other's.
         batches = itertools.cycle(self._work.batches)
-        streams = {name: self._stream(name, batches) for name in self._compiled}
+        streams = {name: self._stream(name, batches) for name in self._steps}
         if self._device == "cuda":
             # Where sizes change, the allocator grows and cuBLAS loads kernels for many steps.
             for _ in range(len(self._work.batches) // _WARM_UP_SHARE):
                 for stream in streams.values():
                     stream()
             # Wall times first: once the profiler has looked at the GPU, every launch costs more.
-            us = timing.queued_times(streams, _QUEUED_STEPS)
+            us = timing.queued_times(streams, _QUEUED_STEPS, self._switch)
             device_us = {name: timing.busy_time(self._stream(name)) for name in streams}
         else:
-            us = timing.wall_times({name: [stream] for name, stream in streams.items()})
+            us = timing.wall_times(
+                {name: [stream] for name, stream in streams.items()}, switch=self._switch
+            )
         footprints = self.footprints()
         return Result(
             name=self._program.name,
             group=self._program.group,
             clock="wall",
             us=us,
-            kernels=footprints[OURS].kernels,
+            kernels=footprints[self.sides[1]].kernels,
             peak_bytes={name: found.peak_bytes for name, found in footprints.items()},
             device_us=device_us,
             compile_us=self._compile_us,
             errors=errors,
             matmul_flops={name: found.matmul_flops for name, found in footprints.items()},
         )
+
+
+class EagerVariants(Variants):
+    """Without and with eager mode."""
+
+    sides = EAGER_SIDES
+
+    def _prepare(self, is_cold: bool) -> None:
+        self._steps = dict.fromkeys(self.sides, self._work.step)
+
+    def _switch(self, name: str) -> None:
+        eager(name == self.sides[1])

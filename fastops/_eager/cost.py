@@ -1,0 +1,100 @@
+"""Whether a takeover pays, by the table that `bench calibrate --eager` measures."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from inductor_patterns.core import reasons
+from inductor_patterns.cost import entries, hardware
+from inductor_patterns.cost.hardware import Hardware
+
+TABLES = "eager_"  # with which their names begin
+# No smaller call is offered. Even a copy of this much takes about as long as a trip to Python.
+LEAST_BYTES = {"cpu": 128 << 10, "cuda": 4 << 20}
+# The table's host times are of a tight loop. Between real kernels, Python finds the caches cold.
+_COLD_HOST = 3
+_TABLE_THREADS = 2
+_UNMEASURED = reasons.UNMEASURED._replace(advice="run `python -m fastops bench calibrate --eager`")
+
+
+class Cost(NamedTuple):
+    stock_us: float
+    our_us: float
+    host_us: float
+
+
+Estimate = Callable[[Hardware], Cost]
+
+
+@functools.cache
+def _describe(device: torch.device, threads: int) -> Hardware:
+    return hardware.describe(device, threads, TABLES)
+
+
+def is_measured(device: str) -> bool:
+    """Without starting CUDA, which would break a later fork."""
+    pattern = "sm_*" if device == "cuda" else hardware.table_name(torch.device(device))
+    return any(hardware.TABLES.glob(f"{TABLES}{pattern}.json"))
+
+
+def dense(
+    kernel: str,
+    x: Tensor,
+    dims: Sequence[int],
+    passes: int,
+    host: str = "dense",
+    is_copied: bool = False,
+) -> Estimate:
+    """For a kernel along `dims`, which reads and writes so many tensors like `x`.
+
+    If it `is_copied`, both sides first make it contiguous.
+    """
+
+    def estimate(device: Hardware) -> Cost:
+        strides = [math.prod(x.shape[a + 1 :]) for a in range(x.dim())] if is_copied else x.stride()
+        name, shape = entries.dense(kernel, x.shape, strides, x.itemsize, dims, x.is_cuda)
+        return Cost(*device.kernel_us(passes * x.nbytes, name, *shape), device.host_us[host])
+
+    return estimate
+
+
+def scatter_entry(kernel: str, terms: Tensor, dim: int) -> tuple[str, int]:
+    outer, inner = math.prod(terms.shape[:dim]), math.prod(terms.shape[dim + 1 :])
+    name, width = entries.scatter(kernel, outer, inner)
+    return f"{name} {entries.bits(terms.itemsize)}", width
+
+
+def scatter(kernel: str, terms: Tensor, dim: int, rows: int) -> Estimate:
+    """For a reduction of the slices of `terms` into so many rows."""
+
+    def estimate(device: Hardware) -> Cost:
+        count = terms.size(dim)
+        written = terms.nbytes // count * rows
+        stock_us, our_us = device.kernel_us(
+            terms.nbytes, *scatter_entry(kernel, terms, dim), written
+        )
+        # Our kernels visit every row, which counts where there are more than in the table's runs.
+        our_us += device.kernel_us(8 * (count + rows), "sort", count)[1]
+        our_us += 2 * max(written - terms.nbytes, 0) / device.bytes_per_us
+        return Cost(stock_us, our_us, device.host_us["segment"])
+
+    return estimate
+
+
+def reason_to_decline(estimate: Estimate, operand: Tensor) -> reasons.Reason | None:
+    threads = torch.get_num_threads()
+    device = _describe(operand.device, threads)
+    if device.kernels is None:
+        return _UNMEASURED
+    if operand.dtype == torch.float64:
+        return reasons.FLOAT64
+    stock_us, our_us, host_us = estimate(device)
+    if operand.is_cpu:  # some of torch's kernels are serial, and lose nothing with fewer threads
+        stock_us *= min(threads / _TABLE_THREADS, 1)
+    if stock_us <= our_us:
+        return reasons.ATEN_AS_FAST
+    return reasons.TOO_SMALL if stock_us - our_us <= _COLD_HOST * host_us else None

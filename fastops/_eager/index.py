@@ -1,0 +1,169 @@
+"""The takeovers of the ops that add or reduce by an index."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ops.core.arguments import opmath_dtype
+from .._ops.index import segment
+from .._ops.index.grouped import along
+from .._ops.index.segment import resized
+from . import cost
+from .takeover import LeftToTorch, Plan, are_floats, aten, axis_of, takes_over
+
+_REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}
+_EXTREMA = {"max": torch.maximum, "min": torch.minimum}
+
+
+def _is_index(index: Tensor, x: Tensor) -> bool:
+    return index.dtype in (torch.int32, torch.int64) and index.device == x.device
+
+
+def _sorted(index: Tensor, rows: int, wraps: bool = False, skip: int | None = None) -> Any:
+    try:
+        return segment.index_to_csr(index.reshape(-1), rows, wraps, skip)
+    except IndexError:
+        raise LeftToTorch from None
+
+
+def _check_apart(base: Tensor, *operands: Tensor) -> None:
+    """Torch either refuses an operand in the result's memory, or reads it as it changes."""
+    if any(t.untyped_storage() is base.untyped_storage() for t in operands):
+        raise LeftToTorch
+
+
+def _add(
+    base: Tensor, dim: int, index: Tensor, terms: Tensor, in_place: bool, wraps: bool = False
+) -> Tensor:
+    messages: Any = [terms], [], "edge 0", dim, *_sorted(index, base.size(dim), wraps)
+    if not in_place:
+        return segment.segment_reduce(*messages, "sum", base.dtype, base)
+    _check_apart(base, index, terms)
+    segment.segment_reduce_(*messages, "sum", base.dtype, base)
+    return base
+
+
+def _reduce(
+    base: Tensor,
+    dim: int,
+    index: Tensor,
+    terms: Tensor,
+    in_place: bool,
+    reduce: str,
+    includes: bool,
+) -> Tensor:
+    """A row that no index names keeps its values, even if it is not included in the others."""
+    if in_place:
+        _check_apart(base, index, terms)
+    rowptr, perm = _sorted(index, base.size(dim))
+    counts = along(rowptr.diff(), dim, base)
+    messages: Any = [terms], [], "edge 0", dim, rowptr, perm
+    if includes and reduce == "mean":
+        sums = segment.segment_reduce(*messages, "sum", opmath_dtype(base.dtype), None)
+        result = sums.add_(base).div_(counts + 1).to(base.dtype)
+    else:
+        result = segment.segment_reduce(*messages, reduce, base.dtype, None)
+        result = _EXTREMA[reduce](result, base, out=result) if includes else result
+    return torch.where(counts == 0, base, result, out=base if in_place else result)
+
+
+def _fits(base: Tensor, axis: int, terms: Tensor) -> bool:
+    is_alike = terms.dim() == base.dim() and resized(terms, axis, 0) == resized(base, axis, 0)
+    return is_alike and base.is_contiguous()
+
+
+def _index_add(
+    in_place: bool, base: Tensor, dim: int, index: Tensor, terms: Tensor, *, alpha: Any = 1
+) -> Plan | None:
+    if not are_floats(base, terms) or (axis := axis_of(base, dim)) is None:
+        return None
+    fits = _fits(base, axis, terms) and index.shape == (terms.size(axis),)
+    if not (fits and _is_index(index, base) and type(alpha) in (int, float) and alpha == 1):
+        return None
+    estimate = cost.scatter("index_add", terms, axis, base.size(axis))
+    return Plan(terms, estimate, partial(_add, base, axis, index, terms, in_place))
+
+
+def _scatter(
+    in_place: bool,
+    base: Tensor,
+    dim: int,
+    index: Tensor,
+    terms: Tensor,
+    reduce: str = "sum",
+    *,
+    include_self: bool = True,
+) -> Plan | None:
+    """Its index must be a vector that is repeated over each slice."""
+    if not are_floats(base, terms) or (axis := axis_of(base, dim)) is None:
+        return None
+    fits = _fits(base, axis, terms) and index.shape == terms.shape and _is_index(index, base)
+    others = (other for other in range(index.dim()) if other != axis)
+    if not fits or reduce not in _REDUCTIONS or any(_moves(index, other) for other in others):
+        return None
+    vector = index.as_strided([index.size(axis)], [index.stride(axis)])
+    arguments = base, axis, vector, terms, in_place
+    is_sum = reduce == "sum" and include_self
+    estimate = cost.scatter(
+        "scatter_add" if is_sum else "scatter_reduce", terms, axis, base.size(axis)
+    )
+    if is_sum:
+        return Plan(terms, estimate, partial(_add, *arguments))
+    return Plan(terms, estimate, partial(_reduce, *arguments, _REDUCTIONS[reduce], include_self))
+
+
+def _moves(x: Tensor, axis: int) -> bool:
+    return x.size(axis) > 1 and x.stride(axis) != 0
+
+
+for _suffix in ("", "_"):
+    for _name, _overload, _planner in (
+        ("index_add", "default", _index_add),
+        ("scatter_add", "default", _scatter),
+        ("scatter_reduce", "two", _scatter),
+    ):
+        _op = getattr(getattr(aten, _name + _suffix), _overload)
+        takes_over(_op, "index_add", _name)(partial(_planner, bool(_suffix)))
+
+
+@takes_over(aten._index_put_impl_.default, "index_add", "index_put")
+def _index_put(
+    base: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False, unsafe: bool = False
+) -> Plan | None:
+    """With one index, of any shape."""
+    given = [axis for axis, index in enumerate(indices) if index is not None]
+    if (
+        not (accumulate and are_floats(base, values))
+        or len(given) != 1
+        or len(indices) > base.dim()
+    ):
+        return None
+    (axis,), index = given, indices[given[0]]
+    shape = (*base.shape[:axis], *index.shape, *base.shape[axis + 1 :])
+    fits = _is_index(index, base) and values.shape == shape and base.is_contiguous()
+    if not fits or (index.dim() != 1 and not values.is_contiguous()):
+        return None
+    terms = values.view(resized(base, axis, index.numel()))
+    estimate = cost.scatter("index_put", terms, axis, base.size(axis))
+    return Plan(terms, estimate, partial(_add, base, axis, index, terms, True, wraps=True))
+
+
+@takes_over(aten.embedding_dense_backward.default, "index_add", "embedding_backward")
+def _embedding_backward(
+    grad: Tensor, indices: Tensor, rows: int, padding: int, scales: bool
+) -> Plan | None:
+    fits = are_floats(grad) and grad.shape[:-1] == indices.shape and _is_index(indices, grad)
+    if not fits or not -1 <= padding < rows or not rows:
+        return None
+    like = grad.new_empty(indices.numel(), grad.size(-1), device="meta")
+
+    def run() -> Tensor:
+        csr = _sorted(indices, rows, skip=None if padding < 0 else padding)
+        messages: Any = [grad.reshape(like.shape)], [], "edge 0", 0
+        return segment.segment_reduce(
+            *messages, *csr, "mean" if scales else "sum", grad.dtype, None
+        )
+
+    return Plan(grad, cost.scatter("embedding", like, 0, rows), run)

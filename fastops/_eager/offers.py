@@ -1,0 +1,79 @@
+"""Answers the calls that the gates offer, and opens the gates that the switches ask for."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inductor_patterns.core import reasons
+
+from .. import _compat, _gpu
+from .._compile import switches
+from . import cost, dense, gate, index, loss  # noqa: F401  (three of them define the takeovers)
+from .takeover import TAKEOVERS, LeftToTorch, Takeover
+
+_LIBRARY = torch.library.Library("fastops_offer", "DEF")
+
+taken: Counter[str] = Counter()  # calls, by the takeover's name
+# Each is told of every call that could be taken over, with its operand and why it is not.
+observers: list[Callable[[Takeover, Tensor, reasons.Reason | None], None]] = []
+
+
+def _answer(takeover: Takeover, *args: Any, **kwargs: Any) -> Tensor | None:
+    """None has the gate pass on this call, and all that are like it."""
+    if (plan := takeover.plan(*args, **kwargs)) is None:
+        return None
+    x, reason = plan.operand, None
+    if x.is_cuda and not _gpu.has_kernels(x.get_device()):
+        reason = reasons.NO_KERNELS
+    elif not switches.is_forced(takeover.switch):
+        is_small = x.nbytes < cost.LEAST_BYTES[x.device.type]
+        reason = reasons.TOO_SMALL if is_small else cost.reason_to_decline(plan.estimate, x)
+    try:
+        result = None if reason else plan.run()
+    except LeftToTorch:
+        pass  # and outside this block, so that torch's error comes alone
+    else:
+        taken[takeover.name] += reason is None
+        for observer in observers:
+            observer(takeover, x, reason)
+        return result
+    return takeover.op(*args, **kwargs)
+
+
+def _define(number: int, takeover: Takeover) -> str:
+    """An op with the arguments of torch's, through which the gate calls Python."""
+    arguments = re.findall(r"\(.*\)(?= ->)", _compat.schema_of(takeover.op).replace("(a!)", ""))
+    name = _LIBRARY.define(f"offer_{number}{arguments[0]} -> Tensor?")
+    # After a graph break, Dynamo would try to compile any Python that an op runs.
+    _LIBRARY.impl(name, torch.compiler.disable(functools.partial(_answer, takeover)), "CPU")
+    return f"{_LIBRARY.ns}::{name}"
+
+
+_OFFERS = [_define(number, takeover) for number, takeover in enumerate(TAKEOVERS)]
+
+
+def close_gates() -> None:
+    gate.load().close_all()
+
+
+def open_gates() -> None:
+    """Anew, so that they follow the switches and forget what was declined."""
+    close_gates()
+    devices = ["cpu", "cuda"] if torch.backends.cuda.is_built() else ["cpu"]
+    measured = [*filter(cost.is_measured, devices)]
+    for takeover, offer in zip(TAKEOVERS, _OFFERS, strict=True):
+        sees_all = bool(observers) or switches.is_forced(takeover.switch)
+        # Where nothing can be taken over, not even a gate is in the way.
+        least = {d: cost.LEAST_BYTES[d] for d in measured}
+        least = dict.fromkeys(devices, 0) if sees_all else least
+        keys = {device.upper(): size for device, size in least.items()}
+        if takeover.is_composite and keys:
+            keys = {"CompositeImplicitAutograd": min(keys.values())}
+        name, _, overload = takeover.op.name().partition(".")
+        for key, size in keys.items() if switches.is_enabled(takeover.switch) else ():
+            gate.load().open(name, overload, offer, key, size, not observers)

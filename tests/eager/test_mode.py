@@ -1,0 +1,118 @@
+"""The ways to turn eager mode on, what it takes by default, and the tools under it."""
+
+import textwrap
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fastops
+from fastops._eager import mode, offers
+from fastops._tools.profiling import kernels_run
+
+from ..helpers import run_python
+
+
+def large():
+    return torch.randn(64, 48, 1024)
+
+
+def test_as_a_call_and_as_a_context():
+    def is_taken():
+        return bool(kernels_run(large().logsumexp, 1))
+
+    assert not is_taken()
+    with pytest.raises(KeyError), fastops.eager():  # noqa: PT012
+        with fastops.eager(False):
+            assert not is_taken()
+        assert is_taken()
+        raise KeyError
+    assert not is_taken()
+    fastops.eager()
+    assert is_taken()
+
+
+def test_small_calls_never_reach_python_and_others_once(monkeypatch):
+    asked, x = [], large().double()
+    monkeypatch.setattr(offers.cost, "reason_to_decline", lambda *args: asked.append(1) or "no")
+    monkeypatch.setattr(offers.switches, "is_forced", lambda name: asked.append(0))
+    with fastops.eager():
+        asked.clear()
+        torch.randn(16, 100).softmax(0)
+        assert not asked
+        x.softmax(0), x.softmax(0), x.softmax(1)
+        assert sum(asked) == 2
+
+
+def test_a_few_rows_of_a_large_table_are_left_to_torch():
+    table, index = torch.zeros(200_000, 64), torch.randint(200_000, (1024,))
+    with fastops.eager():
+        assert not kernels_run(table.index_add_, 0, index, torch.ones(1024, 64))
+
+
+def step(x, target):
+    return F.cross_entropy(x, target) + x[0].softmax(0)[0, 0]
+
+
+def test_explain():
+    x, target = large().requires_grad_(), torch.randint(48, (64, 1024))
+    x.grad = before = torch.ones_like(x)
+    with fastops.eager():
+        report = fastops.explain(step, x, target)
+        small = fastops.explain(step, x[:2, :, :2].contiguous(), target[:2, :2])
+    first = report[0]
+    assert (first.match, first.fired, first.shape) == ("cross_entropy", True, x.shape)
+    assert (first.file, first.line) == (__file__, step.__code__.co_firstlineno + 1)
+    assert ("softmax_backward", "backward") in {(d.match, d.direction) for d in report}
+    assert {d.reason for d in small} == {"too small to repay a separate call"}
+    assert x.grad is before
+    assert before.eq(1).all()
+
+
+def test_compare():
+    x, target = large().requires_grad_(), torch.randint(48, (64, 1024))
+    with fastops.eager():
+        result = fastops.compare(step, x, target)
+        assert mode.is_on()
+    assert not result.stock.kernels
+    assert "fastops::_cross_entropy_backward" in result.fastops.kernels
+    assert result.gradients.largest < 1e-5 * result.gradients.scale
+
+
+def test_a_setting_that_is_neither_on_nor_off(monkeypatch):
+    monkeypatch.setenv("FASTOPS_EAGER", "maybe")
+    with pytest.raises(ValueError, match="FASTOPS_EAGER must be 0 or 1"):
+        mode.follow_environment()
+
+
+def test_without_a_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", str(tmp_path / "none"))
+    monkeypatch.setattr(offers.gate, "load", offers.gate.load.__wrapped__)
+    with pytest.raises(RuntimeError, match="needs a C\\+\\+20 compiler"):
+        fastops.eager()
+    assert not mode.is_on()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["torch.nn", "fastops"])
+def test_run_behaves_as_python_does(tmp_path, first):
+    (tmp_path / "neighbour.py").write_text("SIZE = 1024")
+    source = f"""
+        import atexit, os, pickle, sys
+        os.environ["OMP_NUM_THREADS"] = "1"
+        import {first}, torch, neighbour
+
+        class Result: pass
+        atexit.register(lambda: print(len(pickle.dumps(Result()))))
+        print(__name__, __file__, sys.argv, sys.path[0])
+        print(sys.dont_write_bytecode, torch.get_num_threads())
+        torch.randn(256, 4, neighbour.SIZE, 4).logsumexp(3)
+        raise KeyError("the end")
+    """
+    (script := tmp_path / "a script.py").write_text(textwrap.dedent(source))
+    arguments = script, "--help", "--", "a b"
+    plain = run_python("-B", *arguments, check=False)
+    ours = run_python("-B", "-m", "fastops", "run", *arguments, check=False)
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
+    assert ours.stderr == f"{plain.stderr}fastops took over these calls: logsumexp 1\n"

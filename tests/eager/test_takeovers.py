@@ -1,0 +1,245 @@
+"""With every takeover forced, nothing but the last bits differs from torch."""
+
+import concurrent.futures
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fastops
+from fastops._eager.takeover import TAKEOVERS
+from fastops._tools.profiling import footprint, kernels_run
+
+
+def _index(x, rows=4):
+    return torch.arange(len(x), device=x.device).square() % rows
+
+
+def _spread(x):
+    return _index(x)[:, None].expand_as(x)
+
+
+def _reduced(reduce, includes):
+    return lambda x: x[:4].cos().scatter_reduce(0, _spread(x), x, reduce, include_self=includes)
+
+
+# Each takes a matrix of at least four rows and columns, and has the name of its takeover.
+PROGRAMS = [
+    ("softmax", lambda x: x.softmax(0)),
+    ("log_softmax", lambda x: x.T.log_softmax(-1)),
+    ("logsumexp", lambda x: x.logsumexp(0)),
+    ("p_norm", lambda x: x.norm(3, 1, keepdim=True)),
+    ("p_norm", lambda x: x.T.norm(math.inf, 1)),
+    ("sum", lambda x: x.view(1, *x.shape).sum((0, 1))),
+    ("sum", lambda x: x[:4].view(1, 2, 2, -1).permute(0, 3, 1, 2).sum((0, 2, 3))),
+    ("bias_add", lambda x: x[:, :1] + x),
+    ("index_add", lambda x: x[:4].cos().index_add(0, _index(x).int(), x)),
+    ("index_add", lambda x: x[:4].T.contiguous().cos().index_add_(1, _index(x), x.T)),
+    ("scatter_add", lambda x: x[:4].cos().scatter_add_(0, _spread(x), x)),
+    ("index_put", lambda x: x[:4].cos().index_put_((_index(x) - 4,), x, accumulate=True)),
+    *(("scatter_reduce", _reduced(r, i)) for r in ("amax", "amin", "mean") for i in (False, True)),
+    ("scatter_reduce", _reduced("sum", False)),
+    ("cross_entropy", lambda x: F.cross_entropy(x, _index(x), ignore_index=1, label_smoothing=0.1)),
+    ("cross_entropy", lambda x: F.cross_entropy(x, _index(x), reduction="none")),
+]
+every_program = pytest.mark.parametrize(("name", "program"), PROGRAMS, ids=[p[0] for p in PROGRAMS])
+
+
+def everything(x):
+    return sum(program(x).sin().sum() for _, program in PROGRAMS)
+
+
+def with_gradient(program, x):
+    result = program(x := x.detach().requires_grad_())
+    return result, *torch.autograd.grad(result.sin().sum(), x)
+
+
+@every_program
+def test_results_and_two_derivatives(name, program, device, forced):
+    x = torch.randn(6, 5, dtype=torch.float64, device=device)
+    expected = with_gradient(program, x)
+    with forced() as taken:
+        assert kernels_run(program, x)
+        assert taken[name]
+        actual = with_gradient(program, x)
+        assert gradgradcheck(program, x.requires_grad_(), fast_mode=True)
+    assert_close(actual, expected, check_stride=True)
+    assert actual[0]._version == expected[0]._version
+
+
+def _tangent(x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(everything(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def _under(context):
+    def run(x):
+        with context(x):
+            return [program(x) for _, program in PROGRAMS]
+
+    return run
+
+
+class _Subclass(torch.Tensor):
+    pass
+
+
+SETTINGS = {
+    "autocast": _under(lambda x: torch.autocast(x.device.type)),
+    "inference mode": _under(lambda x: torch.inference_mode()),
+    "a default device": lambda x: _under(lambda x: torch.device(x.device))(x),
+    "a subclass": lambda x: with_gradient(everything, x.as_subclass(_Subclass)),
+    "forward mode": _tangent,
+    "func.grad": torch.func.grad(everything),
+    "func.vmap": lambda x: torch.vmap(everything)(torch.stack([x, -x])),
+    "func.hessian": torch.func.hessian(lambda x: F.cross_entropy(x.softmax(0), _index(x))),
+    "a graph break": torch.compile(torch.compiler.disable(everything, recursive=False)),
+    "a checkpoint": lambda x: with_gradient(
+        lambda x: checkpoint(everything, x, use_reentrant=False), x
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_with_the_rest_of_torch(setting, device, forced):
+    x = torch.randn(6, 5, device=device)
+    expected = SETTINGS[setting](x)
+    with forced() as taken:
+        actual = SETTINGS[setting](x)
+    assert +taken
+    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_tracing_sees_torchs_ops(forced):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return everything(x)
+
+    def graphs():
+        exported = torch.export.export(Model(), (x,))
+        traced = make_fx(lambda x: with_gradient(everything, x))(x)
+        return (
+            exported.graph_module.code,
+            exported.run_decompositions({}).graph_module.code,
+            traced.code,
+        )
+
+    x = torch.randn(6, 5)
+    expected = graphs()
+    with forced():
+        assert graphs() == expected
+        assert_close(with_gradient(torch.compile(everything), x), with_gradient(everything, x))
+
+
+def test_threads(device, forced):
+    inputs = torch.randn(8, 6, 5, dtype=torch.float64, device=device)
+    expected = [with_gradient(everything, x) for x in inputs]
+    with forced(), concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert_close([*pool.map(with_gradient, [everything] * 8, inputs)], expected)
+
+
+def test_turning_it_off_restores_the_dispatcher(forced):
+    def tables():
+        return [torch._C._dispatch_dump(takeover.op.name()) for takeover in TAKEOVERS]
+
+    before = tables()
+    with forced():
+        assert all(a != b for a, b in zip(tables(), before, strict=True))
+    assert tables() == before
+
+
+def test_a_backward_after_the_mode_has_ended(device, forced):
+    x = torch.randn(6, 5, device=device, requires_grad=True)
+    with forced():
+        loss = everything(x) + checkpoint(everything, x, use_reentrant=False)
+    assert_close(
+        torch.autograd.grad(loss / 2, x),
+        torch.autograd.grad(everything(x), x),
+        rtol=1e-4,
+        atol=1e-4,
+    )
+
+
+def test_logits_may_be_edited_after_their_loss(device, forced):
+    def program(x):
+        loss = F.cross_entropy(logits := x * 2, _index(x))
+        logits.detach().zero_()
+        return loss
+
+    x = torch.randn(6, 5, device=device)
+    expected = with_gradient(program, x)
+    with forced():
+        assert_close(with_gradient(program, x), expected)
+
+
+def test_cross_entropy_takes_two_thirds_of_the_memory(device, forced):
+    def step():
+        torch.autograd.grad(F.cross_entropy(x, _index(x)), x)
+
+    x = torch.randn(256, 4000, device=device, requires_grad=True)
+    stock = footprint(step).peak_bytes
+    with forced():
+        assert footprint(step).peak_bytes < 0.68 * stock
+
+
+def test_rows_that_no_index_names_keep_their_bits(device, forced):
+    base = torch.tensor([[-0.0], [math.nan], [1.0]], device=device)
+    index, terms = torch.tensor([2, 2], device=device), torch.ones(2, 1, device=device)
+    with forced():
+        added = base.index_add(0, index, terms)
+        reduced = base.scatter_reduce(0, index[:, None], terms, "amax", include_self=False)
+    for result in (added, reduced):
+        assert torch.equal(result[:2].view(torch.int32), base[:2].view(torch.int32))
+
+
+_ONES, _BAD = torch.ones(3, 4), torch.tensor([0, 9, 1])
+MISTAKES = {
+    "index_add": lambda x: x.index_add_(0, _BAD, _ONES),
+    "a negative index": lambda x: x.index_add(0, -_BAD % 3 - 1, _ONES),
+    "scatter_reduce": lambda x: x.scatter_reduce(0, _BAD[:, None].expand(3, 4), _ONES, "amax"),
+    "index_put": lambda x: x.index_put((_BAD,), _ONES, accumulate=True),
+    "overlap": lambda x: x.index_add_(0, _BAD % 3, x),
+    "a target": lambda x: F.cross_entropy(x, _BAD),
+    "an axis": lambda x: x.softmax(2),
+    "an axis twice": lambda x: x.sum((0, -2)),
+    "a bias": lambda x: x + _ONES[:, 0],
+    "a leaf in place": lambda x: x.requires_grad_().index_add_(0, _BAD % 3, _ONES),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_errors_are_torchs(mistake, forced):
+    def outcome():
+        x = torch.ones(3, 4)
+        with pytest.raises((IndexError, RuntimeError)) as raised:
+            MISTAKES[mistake](x)
+        return raised.type, str(raised.value), raised.value.__context__, x.tolist()
+
+    expected = outcome()
+    with forced():
+        assert outcome() == expected
+
+
+def test_a_bad_index_does_not_switch_the_takeover_off(forced):
+    with forced() as taken:
+        with pytest.raises((IndexError, RuntimeError)):
+            _ONES.index_add(0, _BAD, _ONES)
+        _ONES.index_add(0, _BAD % 3, _ONES)
+    assert taken["index_add"] == 1
+
+
+def test_the_switches_apply_at_once(forced):
+    x = torch.randn(6, 5)
+    with forced() as taken:
+        fastops.disable("softmax", "bias_add")
+        x.softmax(0), x + x[0], x.logsumexp(0)
+        assert +taken == {"logsumexp": 1}
+        fastops.enable("softmax", force=True)
+        x.softmax(0)
+        assert taken["softmax"] == 1
