@@ -91,13 +91,13 @@ class Gate final : public c10::OperatorKernel {
 
  private:
   IValue offer(c10::ArrayRef<IValue> arguments) {
-    size_t signature = c10::get_hash(this, c10::GradMode::is_enabled());
+    size_t signature = c10::get_hash(offer_, c10::GradMode::is_enabled());
     const auto plain = [&](const IValue& argument) { return describe(argument, signature); };
     if (!std::ranges::all_of(arguments, plain)) {
       return {};
     }
     std::atomic<size_t>& slot = declined[signature % declined.size()];
-    if (slot == signature) {
+    if (slot == signature && remembers_) {
       return {};
     }
     IValue result = call_python(arguments.vec());
@@ -157,6 +157,9 @@ void open(const std::string& name, const std::string& overload, const std::strin
 
 void close_all() {
   registrations.clear();
+}
+
+void forget() {
   std::ranges::fill(declined, 0);
 }
 
@@ -165,6 +168,7 @@ void close_all() {
 TORCH_LIBRARY(fastops_gate, m) {
   m.def("open", &open);
   m.def("close_all", &close_all);
+  m.def("forget", &forget);
 }
 
 }  // namespace fastops

@@ -4,7 +4,7 @@ import os
 
 from .._compile import switches
 
-_is_on = False
+_is_on = _has_been_on = False
 
 
 def is_on() -> bool:
@@ -12,20 +12,22 @@ def is_on() -> bool:
 
 
 def _turn(on: bool) -> None:
-    global _is_on
+    global _is_on, _has_been_on
     if on != _is_on:
         from . import offers  # which imports Dynamo
 
         offers.open_gates() if on else offers.close_gates()
-        _is_on = on
+        _is_on, _has_been_on = on, True
 
 
 def refresh() -> None:
     """After a change to what the gates follow."""
-    if _is_on:
+    if _has_been_on:
         from . import offers
 
-        offers.open_gates()
+        offers.forget()
+        if _is_on:
+            offers.open_gates()
 
 
 class Restorer:

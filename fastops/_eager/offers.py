@@ -62,8 +62,20 @@ def close_gates() -> None:
 
 
 def open_gates() -> None:
-    """Anew, so that they follow the switches and forget what was declined."""
     close_gates()
+    for arguments in _gates():
+        gate.load().open(*arguments)
+
+
+def forget() -> None:
+    """Which gates to open, and which calls were declined."""
+    _gates.cache_clear()
+    gate.load().forget()
+
+
+@functools.cache
+def _gates() -> list[tuple[Any, ...]]:
+    gates = []
     devices = ["cpu", "cuda"] if torch.backends.cuda.is_built() else ["cpu"]
     measured = [*filter(cost.is_measured, devices)]
     for takeover, offer in zip(TAKEOVERS, _OFFERS, strict=True):
@@ -76,4 +88,5 @@ def open_gates() -> None:
             keys = {"CompositeImplicitAutograd": min(keys.values())}
         name, _, overload = takeover.op.name().partition(".")
         for key, size in keys.items() if switches.is_enabled(takeover.switch) else ():
-            gate.load().open(name, overload, offer, key, size, not observers)
+            gates.append((name, overload, offer, key, size, not observers))
+    return gates

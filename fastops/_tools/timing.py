@@ -60,7 +60,8 @@ def wall_rounds(
             return lambda: [timed(call) for _ in range(calls_per_turn)]
         # Calls this long neither find a cache warm nor need many samples.
         if min(timed(call), timed(call)) > 3 * _SECONDS_PER_TURN * 1e6:
-            return lambda: [timed(call)]
+            # A switch allocates, and for some calls after it malloc maps fresh pages.
+            return lambda: [timed(call) for _ in range(1 + 3 * (switch is not id))][-1:]
         # The allocator needs some calls to settle on memory that is already mapped.
         settled = min(timed(call) for _ in range(10))
         count = min(max(3, math.ceil(_SECONDS_PER_TURN * 1e6 / settled)), 1000)

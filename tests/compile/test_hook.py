@@ -136,6 +136,7 @@ def test_caches_hit_and_are_never_stale(monkeypatch):
         assert (fired(), _cache_hits()) == (BOTH, (0, 0))
 
 
+@pytest.mark.slow
 def test_caches_hit_in_another_process(tmp_path):
     program = _PROGRAM.format(setup="import fastops", settings="")
     program += "    print(torch._dynamo.utils.counters['aot_autograd']['autograd_cache_hit'])"

@@ -23,6 +23,7 @@ def run_with_workers(source, cache):
     run_python(_LISTEN + source, TRITON_CACHE_DIR=str(cache), **settings)
 
 
+@pytest.mark.slow
 def test_a_launch_finds_what_a_worker_has_compiled(tmp_path):
     source = """
         from unittest import mock

@@ -6,6 +6,7 @@ import math
 import warnings
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -219,6 +220,7 @@ def _run(rank, store, checks):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_ddp_fsdp_and_dtensors(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     checks = (

@@ -81,6 +81,7 @@ def _train(device, folder, name, compiles):
 
 
 @pytest.mark.parametrize("name", ["Granite"])
+@pytest.mark.slow
 def test_a_trainer_whose_loss_is_compiled(device, tmp_path, name):
     fastops.enable("linear_cross_entropy", force=True)
     *stock, _ = _train(device, tmp_path, name, compiles=False)

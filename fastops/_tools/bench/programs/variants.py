@@ -37,6 +37,7 @@ class Variants:
     """Stock's and ours, each compiled on every batch of the program."""
 
     sides = "compile", "compile+fastops"
+    _switch: Any = id  # which stands for no switch
 
     def __init__(self, program: Program, device: str, is_cold: bool = False) -> None:
         torch.manual_seed(0)
@@ -78,9 +79,6 @@ class Variants:
             _compat.dynamo_config.patch(recompile_limit=64),
         ):
             yield
-
-    def _switch(self, name: str) -> None:
-        """Readies the process for that side."""
 
     def _run(self, name: str, batch: tuple[Any, ...]) -> list[Tensor]:
         self._switch(name)
