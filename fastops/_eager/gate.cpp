@@ -1,6 +1,7 @@
 // A gate stands in the dispatcher in place of one of torch's kernels. It offers each large call on
 // plain tensors to Python, and passes every other on. In Python it would cost a small call several
 // times as much as the call itself.
+#include <ATen/Parallel.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
@@ -93,7 +94,8 @@ class Gate final : public c10::OperatorKernel {
   IValue offer(c10::ArrayRef<IValue> arguments) {
     size_t signature = c10::get_hash(offer_, c10::GradMode::is_enabled());
     const auto plain = [&](const IValue& argument) { return describe(argument, signature); };
-    if (!std::ranges::all_of(arguments, plain)) {
+    // A worker must not wait for the GIL, which the thread that waits for it may hold.
+    if (at::in_parallel_region() || !std::ranges::all_of(arguments, plain)) {
       return {};
     }
     std::atomic<size_t>& slot = declined[signature % declined.size()];

@@ -81,9 +81,8 @@ def _gates() -> list[tuple[Any, ...]]:
     for takeover, offer in zip(TAKEOVERS, _OFFERS, strict=True):
         sees_all = bool(observers) or switches.is_forced(takeover.switch)
         # Where nothing can be taken over, not even a gate is in the way.
-        least = {d: cost.LEAST_BYTES[d] for d in measured}
-        least = dict.fromkeys(devices, 0) if sees_all else least
-        keys = {device.upper(): size for device, size in least.items()}
+        keys = {d.upper(): cost.LEAST_BYTES[d] for d in measured}
+        keys = {d.upper(): 0 for d in devices} if sees_all else keys
         if takeover.is_composite and keys:
             keys = {"CompositeImplicitAutograd": min(keys.values())}
         name, _, overload = takeover.op.name().partition(".")

@@ -132,7 +132,7 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
             {name: [step] for name, step in steps.items()},
             wait=torch.cuda.is_initialized(),
             calls_per_turn=3 if has_ranks else None,
-            switch=(lambda name: steps[name].switch()) if run.is_eager else id,
+            switch=(lambda name: steps[name].switch()) if run.is_eager else None,
         )
         costs = []
         for name, step in steps.items():

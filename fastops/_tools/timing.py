@@ -21,11 +21,14 @@ _ROUNDS = 9
 _SECONDS_PER_TURN = 0.02
 
 
-def _take_turns(turns: Mapping[str, Callable[[], list[float]]], switch: Switch = id) -> Rounds:
+def _take_turns(
+    turns: Mapping[str, Callable[[], list[float]]], switch: Switch | None = None
+) -> Rounds:
     rounds: Rounds = {name: [] for name in turns}
     for _ in range(_ROUNDS):
         for name, turn in turns.items():
-            switch(name)
+            if switch:
+                switch(name)
             rounds[name].append(statistics.median(turn()))
     return rounds
 
@@ -35,7 +38,7 @@ def medians(rounds: Rounds) -> dict[str, float]:
 
 
 def wall_times(
-    variants: Mapping[str, Calls], wait: bool = False, switch: Switch = id
+    variants: Mapping[str, Calls], wait: bool = False, switch: Switch | None = None
 ) -> dict[str, float]:
     return medians(wall_rounds(variants, wait, switch=switch))
 
@@ -44,7 +47,7 @@ def wall_rounds(
     variants: Mapping[str, Calls],
     wait: bool = False,
     calls_per_turn: int | None = None,
-    switch: Switch = id,
+    switch: Switch | None = None,
 ) -> Rounds:
     """Each call by the host's clock, with its allocations. `wait` includes the GPU's work."""
 
@@ -61,7 +64,7 @@ def wall_rounds(
         # Calls this long neither find a cache warm nor need many samples.
         if min(timed(call), timed(call)) > 3 * _SECONDS_PER_TURN * 1e6:
             # A switch allocates, and for some calls after it malloc maps fresh pages.
-            return lambda: [timed(call) for _ in range(1 + 3 * (switch is not id))][-1:]
+            return lambda: [timed(call) for _ in range(1 + 3 * bool(switch))][-1:]
         # The allocator needs some calls to settle on memory that is already mapped.
         settled = min(timed(call) for _ in range(10))
         count = min(max(3, math.ceil(_SECONDS_PER_TURN * 1e6 / settled)), 1000)
@@ -72,7 +75,7 @@ def wall_rounds(
 
 
 def queued_times(
-    variants: Mapping[str, Callable[[], Any]], calls: int, switch: Switch = id
+    variants: Mapping[str, Callable[[], Any]], calls: int, switch: Switch | None = None
 ) -> dict[str, float]:
     """Several calls on a GPU for one wait. As in training, the host may run ahead."""
 

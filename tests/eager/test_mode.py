@@ -79,6 +79,19 @@ def test_compare():
     assert result.gradients.largest < 1e-5 * result.gradients.scale
 
 
+def test_the_benchmark():
+    from fastops._tools.bench import cli, programs, report
+    from fastops._tools.bench.programs.variants import EagerVariants
+
+    case = next(c for c in cli.FAMILIES["norm"]("cpu") if c.name == "p_norm 1000x1000 f32 d0 p3")
+    result = cli.measure_eager_mode(case, "cpu")
+    assert result["kernels"] == ["fastops::_p_norm"]
+    assert "eager gain" in report.table([result])
+    stock, ours = EagerVariants(programs.load()["cross entropy"], "cpu").footprints().values()
+    assert not stock.kernels
+    assert ours.peak_bytes < stock.peak_bytes
+
+
 def test_a_setting_that_is_neither_on_nor_off(monkeypatch):
     monkeypatch.setenv("FASTOPS_EAGER", "maybe")
     with pytest.raises(ValueError, match="FASTOPS_EAGER must be 0 or 1"):

@@ -26,7 +26,7 @@ _kernels = torch.ops.fastops
 
 
 def _times(
-    variants: dict[str, Callable[[], Any]], device: str, switch: timing.Switch = id
+    variants: dict[str, Callable[[], Any]], device: str, switch: timing.Switch | None = None
 ) -> dict[str, float]:
     # A CUDA graph of one short call would replay only as fast as the host can start it.
     calls = {name: [call] * (6 if device == "cuda" else 1) for name, call in variants.items()}

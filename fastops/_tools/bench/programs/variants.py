@@ -37,7 +37,7 @@ class Variants:
     """Stock's and ours, each compiled on every batch of the program."""
 
     sides = "compile", "compile+fastops"
-    _switch: Any = id  # which stands for no switch
+    _switch: Any = None  # as `timing` takes it
 
     def __init__(self, program: Program, device: str, is_cold: bool = False) -> None:
         torch.manual_seed(0)
@@ -81,7 +81,6 @@ class Variants:
             yield
 
     def _run(self, name: str, batch: tuple[Any, ...]) -> list[Tensor]:
-        self._switch(name)
         autocasts = self._work.autocasts and self._device == "cuda"
         forward = torch.autocast(self._device, torch.bfloat16, autocasts)(self._steps[name])
         return _step(self._work, forward, self._models[name], *batch)
@@ -96,7 +95,7 @@ class Variants:
     def errors(self) -> dict[str, float]:
         """Of all results and gradients, relative to eager mode in a wider dtype."""
         work, batch = self._work, self._work.batches[0]
-        self._switch(self.sides[0])
+        eager(False)
         wide = torch.float32 if self._device == "cuda" else torch.float64
         widened = (t.to(wide, copy=True) if t.is_floating_point() else t for t in batch)
         with mock.patch.object(Tensor, "float", lambda tensor: tensor.to(wide)):
@@ -153,3 +152,7 @@ class EagerVariants(Variants):
 
     def _switch(self, name: str) -> None:
         eager(name == self.sides[1])
+
+    def _run(self, name: str, batch: tuple[Any, ...]) -> list[Tensor]:
+        self._switch(name)
+        return super()._run(name, batch)
