@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .._ops.loss.common import REDUCTIONS  # in the order of ATen's numbers
 from .._ops.loss.cross_entropy import cross_entropy
 from . import cost
 from .takeover import LeftToTorch, Plan, are_floats, aten, takes_over
-
-_REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
 
 
 @takes_over(aten.cross_entropy_loss.default, "cross_entropy", is_composite=True)
@@ -26,7 +25,7 @@ def _cross_entropy(
     fits = (target.dtype, target.device, target.shape) == rows and x.is_contiguous()
     fits &= x.dim() == 2 or x.stride(1) > 1  # or the gradient would have other strides
     fits &= weight is None or (weight.shape == (x.size(1),) and not weight.requires_grad)
-    if not (fits and reduction in _REDUCTIONS and 0 <= smoothing <= 1):
+    if not (fits and 0 <= reduction < len(REDUCTIONS) and 0 <= smoothing <= 1):
         return None
     trains = torch.is_grad_enabled() and x.requires_grad
 
@@ -38,7 +37,7 @@ def _cross_entropy(
         # Torch saves the log-probabilities, so a program is free to edit its logits.
         logits = x.clone() if trains else x
         try:
-            options = ignore_index, _REDUCTIONS[reduction], smoothing
+            options = ignore_index, REDUCTIONS[reduction], smoothing
             return cross_entropy(logits, target, weight, *options)
         except IndexError:
             raise LeftToTorch from None

@@ -1,7 +1,6 @@
 """Records what eager mode makes of each call, for `fastops.explain`."""
 
 import contextlib
-import sysconfig
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,21 +10,21 @@ from torch import Tensor
 
 from inductor_patterns.core.reasons import Reason
 from inductor_patterns.core.report import Decision
+from inductor_patterns.core.sources import is_library
 
 from .. import _compat
 from . import mode, offers
 from .takeover import Takeover
 
 _OWN = tuple(f"{Path(file).parents[up]}/" for file, up in ((__file__, 1), (torch.__file__, 0)))
-_INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 
 
 def _source() -> tuple[str | None, int | None]:
     """The innermost frame of the user's own, or else of another library's."""
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
-    places = [place for place in places if not place[0].startswith(_OWN)]
-    own = [place for place in places if not place[0].startswith(_INSTALLED)]
-    return next(iter(own or places), (None, None))
+    others = [place for place in places if not place[0].startswith(_OWN)]
+    own = [place for place in others if not is_library(place[0])]
+    return next(iter(own or others), (None, None))
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ class Place(NamedTuple):
     module: str | None  # as `named_modules` gives it
 
 
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     path = Path(file)
     # PyTorch Geometric writes a layer's code to a temporary file, named after the layer's module.
     if "." in path.stem and (package := sys.modules.get(path.stem.partition(".")[0])):
@@ -64,6 +64,6 @@ def locate(node: Node) -> Place:
     """The innermost frame outside libraries. If there is none, the innermost that was traced."""
     traced = [(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "")]
     running, modules = _callers()
-    own = [frame for frame in (*running, *traced) if not _is_library(frame[0])] or traced
+    own = [frame for frame in (*running, *traced) if not is_library(frame[0])] or traced
     file, line = own[-1] if own else (None, None)
     return Place(file, line, _module(node, modules))

@@ -129,7 +129,7 @@ def _prepare(numbers: Sequence[int], device: str, is_eager: bool) -> Callable[[]
         force(point)
         functions = [variant(point.function, with_rules) for with_rules in (False, True)]
         stock, ours = calls(point, functions).values()
-        if not is_eager:  # which compiles them
+        if not is_eager:  # the first call compiles
             stock(), ours()
         if not kernels_run(ours):
             raise AssertionError(f"{point.name} {point.shape}: no kernel of ours ran")

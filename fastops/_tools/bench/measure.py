@@ -14,6 +14,7 @@ from .. import timing
 from ..profiling import compile_variant, eager_variant, footprint, kernels_run
 from .case import Case
 
+COMPILED_SIDES = "compile", "compile+fastops"
 EAGER_SIDES = "eager", "eager+fastops"
 
 Variant = Callable[..., Any]  # gives a tensor, or a tuple of gradients

@@ -8,7 +8,7 @@ import torch
 
 from ... import __version__, _cpu
 from ..info import device_name
-from .measure import EAGER_SIDES, Result
+from .measure import COMPILED_SIDES, EAGER_SIDES, Result
 
 _OURS = ("explicit", "compile+fastops", "eager+fastops", "floor")
 
@@ -25,7 +25,7 @@ def machine(device: str) -> dict[str, str | int]:
 
 
 def _sides(us: dict[str, float]) -> tuple[str, str]:
-    return EAGER_SIDES if EAGER_SIDES[1] in us else ("compile", "compile+fastops")
+    return EAGER_SIDES if EAGER_SIDES[1] in us else COMPILED_SIDES
 
 
 def _ratios(us: dict[str, float]) -> dict[str, float]:

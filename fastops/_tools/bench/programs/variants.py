@@ -16,7 +16,7 @@ from ...._eager.mode import eager
 from ...._lazy.fuse import fuse_head
 from ... import timing
 from ...profiling import Footprint, footprint, own_backend
-from ..measure import EAGER_SIDES, Result
+from ..measure import COMPILED_SIDES, EAGER_SIDES, Result
 from .program import Program, Scale, Workload
 
 _QUEUED_STEPS = 5
@@ -36,7 +36,7 @@ def _step(work: Workload, function: Callable[..., Any], model: Any, *batch: Any)
 class Variants:
     """Stock's and ours, each compiled on every batch of the program."""
 
-    sides = "compile", "compile+fastops"
+    sides = COMPILED_SIDES
     _switch: Any = None  # as `timing` takes it
 
     def __init__(self, program: Program, device: str, is_cold: bool = False) -> None:
