@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from inductor_patterns.core import reasons
 from inductor_patterns.cost import entries, hardware
@@ -18,6 +19,9 @@ LEAST_BYTES = {"cpu": 128 << 10, "cuda": 4 << 20}
 # The table's host times are of a tight loop. Between real kernels, Python finds the caches cold.
 _COLD_HOST = 3
 _TABLE_THREADS = 2
+# From this release on, torch adds aligned slices on a GPU by vectors. An older table cannot tell
+# how quick that is.
+_VECTOR_ATOMICS = TorchVersion("2.13.0.dev0")
 _UNMEASURED = reasons.UNMEASURED._replace(advice="run `python -m fastops bench calibrate --eager`")
 
 
@@ -77,10 +81,31 @@ def scatter(kernel: str, terms: Tensor, dim: int, rows: int) -> Estimate:
         stock_us, our_us = device.kernel_us(
             terms.nbytes, *scatter_entry(kernel, terms, dim), written
         )
+        is_aligned = terms.is_cuda and terms.nbytes // count % 16 == 0
+        is_outdated = device.torch_version < _VECTOR_ATOMICS <= torch.__version__
+        if is_aligned and is_outdated and kernel in ("index_add", "scatter_add"):
+            stock_us = terms.nbytes / device.bytes_per_us
         # Our kernels visit every row, which counts where there are more than in the table's runs.
         our_us += device.kernel_us(8 * (count + rows), "sort", count)[1]
         our_us += 2 * max(written - terms.nbytes, 0) / device.bytes_per_us
         return Cost(stock_us, our_us, device.host_us["segment"])
+
+    return estimate
+
+
+def gather_entry(kernel: str, x: Tensor, on_gpu: bool) -> tuple[str, int]:
+    width = math.prod(x.shape[1:])
+    is_unaligned = on_gpu and width * x.itemsize % 16 != 0
+    return f"{kernel} rows {entries.bits(x.itemsize)}{' unaligned' * is_unaligned}", width
+
+
+def gather(kernel: str, x: Tensor, count: int) -> Estimate:
+    """For a copy of so many of the rows of `x`."""
+
+    def estimate(device: Hardware) -> Cost:
+        entry = gather_entry(kernel, x, x.is_cuda)
+        times = device.kernel_us(x.nbytes // x.size(0) * count, *entry, x.nbytes)
+        return Cost(*times, device.host_us["dense"])
 
     return estimate
 

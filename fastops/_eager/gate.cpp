@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <list>
 
 namespace fastops {
@@ -35,11 +36,20 @@ bool is_plain(DispatchKeySet keys) {
 }
 
 bool is_large(const IValue& argument, size_t least_bytes) {
+  if (argument.isList()) {
+    return std::ranges::any_of(argument.toListRef(),
+                               [&](const IValue& item) { return is_large(item, least_bytes); });
+  }
   if (!argument.isTensor()) {
     return false;
   }
   const at::Tensor& x = argument.toTensor();
   return x.defined() && is_plain(x.key_set()) && x.numel() * x.itemsize() >= least_bytes;
+}
+
+// Sizes that change a little at each step must not take every step to Python.
+uint64_t leading_bits(uint64_t size) {
+  return size & ~((std::bit_floor(size | 4) >> 2) - 1);
 }
 
 // Adds all of `argument` but its data to `signature`. Returns whether it is plain.
@@ -50,7 +60,10 @@ bool describe(const IValue& argument, size_t& signature) {
     if (!is_plain(x.key_set()) || x._fw_grad(0).defined()) {
       return false;
     }
-    add(x.sizes(), x.strides(), x.scalar_type(), x.device(), x.requires_grad());
+    add(x.scalar_type(), x.device(), x.requires_grad(), x.is_contiguous());
+    for (int64_t axis = 0; axis < x.dim(); ++axis) {
+      add(leading_bits(x.size(axis)), leading_bits(x.stride(axis)));
+    }
   } else if (argument.isList()) {
     add(argument.toListRef().size());
     return std::ranges::all_of(argument.toListRef(),

@@ -1,4 +1,4 @@
-"""The takeovers of the ops that add or reduce by an index."""
+"""The takeovers of the ops that add or reduce by an index, and of the gathers that undo them."""
 
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from .._ops.core.arguments import opmath_dtype
 from .._ops.index import segment
 from .._ops.index.grouped import along
-from .._ops.index.segment import resized
+from .._ops.index.segment import as_vector, resized
 from . import cost
 from .takeover import LeftToTorch, Plan, are_floats, aten, axis_of, takes_over
 
@@ -22,10 +22,7 @@ def _is_index(index: Tensor, x: Tensor) -> bool:
 
 
 def _sorted(index: Tensor, rows: int, wraps: bool = False, skip: int | None = None) -> Any:
-    try:
-        return segment.index_to_csr(index.reshape(-1), rows, wraps, skip)
-    except IndexError:
-        raise LeftToTorch from None
+    return segment.index_to_csr(as_vector(index), rows, wraps, skip)
 
 
 def _check_apart(base: Tensor, *operands: Tensor) -> None:
@@ -100,10 +97,8 @@ def _scatter(
     if not are_floats(base, terms) or (axis := axis_of(base, dim)) is None:
         return None
     fits = _fits(base, axis, terms) and index.shape == terms.shape and _is_index(index, base)
-    others = (other for other in range(index.dim()) if other != axis)
-    if not fits or reduce not in _REDUCTIONS or any(_moves(index, other) for other in others):
+    if not fits or reduce not in _REDUCTIONS or (vector := _repeated(index, axis)) is None:
         return None
-    vector = index.as_strided([index.size(axis)], [index.stride(axis)])
     arguments = base, axis, vector, terms, in_place
     is_sum = reduce == "sum" and include_self
     estimate = cost.scatter(
@@ -114,8 +109,12 @@ def _scatter(
     return Plan(terms, estimate, partial(_reduce, *arguments, _REDUCTIONS[reduce], include_self))
 
 
-def _moves(x: Tensor, axis: int) -> bool:
-    return x.size(axis) > 1 and x.stride(axis) != 0
+def _repeated(index: Tensor, axis: int) -> Tensor | None:
+    """The vector along `axis` that `index` is an expansion of."""
+    layout = enumerate(zip(index.shape, index.stride(), strict=True))
+    if any(other != axis and size > 1 and stride for other, (size, stride) in layout):
+        return None
+    return index.as_strided([index.size(axis)], [index.stride(axis)])
 
 
 for _suffix in ("", "_"):
@@ -167,3 +166,30 @@ def _embedding_backward(
         )
 
     return Plan(grad, cost.scatter("embedding", like, 0, rows), run)
+
+
+def _rows_of(kernel: str, x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Plan | None:
+    fits = are_floats(x) and axis_of(x, dim) == 0 and x.is_contiguous()
+    if not (fits and _is_index(index, x) and index.dim() == 1 and index.numel()):
+        return None
+    messages = [x], [index], "wrap 0 0" if wraps else "gather 0 0", 0
+    run = partial(segment.edge_map, *messages, opmath_dtype(x.dtype), x.dtype)
+    return Plan(x, cost.gather(kernel, x, len(index)), run)
+
+
+takes_over(aten.index_select.default, "index_add", "index_select")(
+    partial(_rows_of, "index_select")
+)
+
+
+@takes_over(aten.gather.default, "index_add", "gather")
+def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Plan | None:
+    fits = index.dim() == x.dim() > 0 and index.shape[1:] == x.shape[1:]
+    vector = _repeated(index, 0) if fits else None
+    return None if vector is None else _rows_of("gather", x, dim, vector)
+
+
+@takes_over(aten.index.Tensor, "index_add", "index")
+def _index(x: Tensor, indices: list[Any]) -> Plan | None:
+    is_one = len(indices) == 1 and indices[0] is not None
+    return _rows_of("index", x, 0, indices[0], wraps=True) if is_one else None

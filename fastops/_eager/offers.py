@@ -35,7 +35,7 @@ def _answer(takeover: Takeover, *args: Any, **kwargs: Any) -> Tensor | None:
         reason = reasons.TOO_SMALL if is_small else cost.reason_to_decline(plan.estimate, x)
     try:
         result = None if reason else plan.run()
-    except LeftToTorch:
+    except (LeftToTorch, IndexError):  # a CPU kernel checks its indices before it writes
         pass  # and outside this block, so that torch's error comes alone
     else:
         taken[takeover.name] += reason is None

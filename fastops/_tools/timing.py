@@ -22,10 +22,12 @@ _SECONDS_PER_TURN = 0.02
 
 
 def _take_turns(
-    turns: Mapping[str, Callable[[], list[float]]], switch: Switch | None = None
+    turns: Mapping[str, Callable[[], list[float]]],
+    switch: Switch | None = None,
+    count: int = _ROUNDS,
 ) -> Rounds:
     rounds: Rounds = {name: [] for name in turns}
-    for _ in range(_ROUNDS):
+    for _ in range(count):
         for name, turn in turns.items():
             if switch:
                 switch(name)
@@ -90,7 +92,7 @@ def queued_times(
     return {name: time / calls for name, time in medians(rounds).items()}
 
 
-def device_times(variants: Mapping[str, Calls]) -> dict[str, float]:
+def device_times(variants: Mapping[str, Calls], rounds: int = _ROUNDS) -> dict[str, float]:
     """Each variant as one CUDA graph over all its inputs, so that no launch cost is counted."""
 
     def turn(calls: Calls) -> Callable[[], list[float]]:
@@ -113,7 +115,8 @@ def device_times(variants: Mapping[str, Calls]) -> dict[str, float]:
 
         return replay
 
-    return medians(_take_turns({name: turn(calls) for name, calls in variants.items()}))
+    turns = {name: turn(calls) for name, calls in variants.items()}
+    return medians(_take_turns(turns, count=rounds))
 
 
 def busy_time(call: Callable[[], Any], calls: int = 5) -> float:

@@ -36,6 +36,7 @@ class Hardware(NamedTuple):
     mapping_us_per_byte: float  # to fault in memory that is fresh from the operating system
     host_us: dict[str, float]  # for one call, by its kind
     kernels: dict[str, list[Row]] | None  # None if this kind of device has not been measured
+    torch_version: str  # with which it was
 
     @property
     def launch_us(self) -> float:
@@ -108,4 +109,5 @@ def describe(device: torch.device, threads: int, prefix: str = "") -> Hardware:
         table["mapping_us_per_byte"],
         {kind: us + threads_us * (kind != "inductor") for kind, us in table["host_us"].items()},
         own and own["kernels"],
+        table["machine"].rpartition("torch ")[2],
     )

@@ -17,7 +17,9 @@ _NAMES = {
     "sum": {"sum"},
     "add": {"bias_add"},
     "index_add": {"index_add"},
-    "index_select": {"index_add"},
+    "index_select": {"index_select", "index_add"},
+    "gather": {"gather"},
+    "__getitem__": {"index"},
     "scatter_add": {"scatter_add"},
     "scatter_reduce": {"scatter_reduce"},
     "index_put": {"index_put"},
@@ -33,6 +35,8 @@ def _with_kin(name, sample):
     kwargs.pop("alpha", None)
     if name == "add" and x.dim() > 1 and x.numel():
         args = [x.detach().flatten()[: x.size(-1)].requires_grad_()]
+    elif name == "gather" and x.dim() == 2 and args[1].numel():
+        args = [0, args[1][:, :1].expand(-1, x.size(1)) % len(x)]
     elif name.startswith("scatter") and x.dim() > 1 and args[1].numel():
         dim, index = args[0] % x.dim(), args[1]
         vector = index[tuple(slice(None if axis == dim else 1) for axis in range(x.dim()))]

@@ -15,6 +15,9 @@ import fastops
 from fastops._eager.takeover import TAKEOVERS
 from fastops._tools.profiling import footprint, kernels_run
 
+from ..conftest import TRITON_BACKEND, needs_gpu
+from ..helpers import dtype_id
+
 
 def _index(x, rows=4):
     return torch.arange(len(x), device=x.device).square() % rows
@@ -26,6 +29,12 @@ def _spread(x):
 
 def _reduced(reduce, includes):
     return lambda x: x[:4].cos().scatter_reduce(0, _spread(x), x, reduce, include_self=includes)
+
+
+def _weighted_loss(x):
+    weight = torch.arange(x.size(1), dtype=x.dtype, device=x.device)
+    target = _index(x)[None]
+    return F.cross_entropy(x.T.contiguous()[None], target, weight, None, 0, label_smoothing=0.2)
 
 
 # Each takes a matrix of at least four rows and columns, and has the name of its takeover.
@@ -46,6 +55,10 @@ PROGRAMS = [
     ("scatter_reduce", _reduced("sum", False)),
     ("cross_entropy", lambda x: F.cross_entropy(x, _index(x), ignore_index=1, label_smoothing=0.1)),
     ("cross_entropy", lambda x: F.cross_entropy(x, _index(x), reduction="none")),
+    ("cross_entropy", _weighted_loss),
+    ("index_select", lambda x: x.index_select(0, _index(x).int())),
+    ("gather", lambda x: x.gather(0, _spread(x)[1:])),
+    ("index", lambda x: x[_index(x) - 2]),
 ]
 every_program = pytest.mark.parametrize(("name", "program"), PROGRAMS, ids=[p[0] for p in PROGRAMS])
 
@@ -98,6 +111,9 @@ SETTINGS = {
     "func.grad": torch.func.grad(everything),
     "func.vmap": lambda x: torch.vmap(everything)(torch.stack([x, -x])),
     "func.hessian": torch.func.hessian(lambda x: F.cross_entropy(x.softmax(0), _index(x))),
+    "batched gradients": lambda x: torch.autograd.functional.jacobian(
+        lambda x: F.cross_entropy(x, _index(x), reduction="none"), x, vectorize=True
+    ),
     "a graph break": torch.compile(torch.compiler.disable(everything, recursive=False)),
     "a checkpoint": lambda x: with_gradient(
         lambda x: checkpoint(everything, x, use_reentrant=False), x
@@ -178,6 +194,65 @@ def test_logits_may_be_edited_after_their_loss(device, forced):
         assert_close(with_gradient(program, x), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=dtype_id)
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_a_scaled_loss_of_16_bit_logits(dtype, autocasts, device, forced):
+    def step(x):
+        with torch.autocast(device, dtype, autocasts):
+            loss = F.cross_entropy(x := x.detach().requires_grad_(), _index(x))
+        return loss, *torch.autograd.grad(loss, x, torch.full_like(loss, 1024))
+
+    x = torch.randn(4096, 300, device=device).to(dtype)
+    exact, stock = step(x.double()), step(x)
+    with forced() as taken:
+        ours = step(x)
+    assert taken["cross_entropy"]
+    assert [t.dtype for t in ours] == [t.dtype for t in stock]
+    eps = torch.finfo(dtype).eps
+    assert_close(ours, exact, check_dtype=False, rtol=eps, atol=2.0**-24)
+
+
+def test_a_retained_graph_gives_the_same_gradient_again(device, forced):
+    x = torch.randn(6, 5, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad(3 * F.cross_entropy(x, _index(x)), x)
+    with forced():
+        loss = 3 * F.cross_entropy(x, _index(x))
+        for retains in (True, True, False):
+            assert_close(torch.autograd.grad(loss, x, retain_graph=retains)[0].neg_(), -expected)
+
+
+def test_ignored_rows_get_no_gradient_even_from_nan(device, forced):
+    x = torch.randn(6, 5, device=device, requires_grad=True)
+    with forced():
+        F.cross_entropy(x, torch.full_like(_index(x), -100)).square().backward()
+    assert x.grad.eq(0).all()
+
+
+@pytest.mark.parametrize("backend", [TRITON_BACKEND], indirect=True)
+@pytest.mark.parametrize("shape", [(1500, 3), (3, 9001)])
+def test_scaling_rows(backend, shape):
+    from fastops._triton.scale import scale_rows_
+
+    x = torch.randn(shape, device=backend.device)
+    factors = torch.arange(len(x)).to(x)[:, None] % 3
+    assert torch.equal(scale_rows_(x.clone(), factors), x * factors)
+
+
+@needs_gpu
+def test_cuda_graphs(forced):
+    x, graph = torch.randn(6, 5, device="cuda"), torch.cuda.CUDAGraph()
+    with forced() as taken:
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            with_gradient(everything, x)
+        taken.clear()
+        with torch.cuda.graph(graph, stream=stream):
+            results = with_gradient(everything, x)
+    assert {name for name, _ in PROGRAMS} <= set(+taken)
+    x.normal_()
+    graph.replay()
+    assert_close(results, with_gradient(everything, x), rtol=1e-4, atol=1e-4)
+
+
 def test_cross_entropy_takes_two_thirds_of_the_memory(device, forced):
     def step():
         torch.autograd.grad(F.cross_entropy(x, _index(x)), x)
@@ -204,6 +279,8 @@ MISTAKES = {
     "a negative index": lambda x: x.index_add(0, -_BAD % 3 - 1, _ONES),
     "scatter_reduce": lambda x: x.scatter_reduce(0, _BAD[:, None].expand(3, 4), _ONES, "amax"),
     "index_put": lambda x: x.index_put((_BAD,), _ONES, accumulate=True),
+    "index_select": lambda x: x.index_select(0, _BAD),
+    "index": lambda x: x[-_BAD],
     "overlap": lambda x: x.index_add_(0, _BAD % 3, x),
     "a target": lambda x: F.cross_entropy(x, _BAD),
     "an axis": lambda x: x.softmax(2),

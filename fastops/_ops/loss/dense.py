@@ -30,10 +30,12 @@ def _empty_results(x: Tensor, dim: int, target: Tensor, *_: Any) -> tuple[Tensor
     return tuple(x.new_empty(2, target.numel(), dtype=opmath_dtype(x.dtype)) for _ in range(2))
 
 
-define_kernel(
+cross_entropy_stats = define_kernel(
     "loss",
     f"_cross_entropy_stats(Tensor x, int dim, {_TARGETS}) -> (Tensor, Tensor)",
     _empty_results,
 )
-define_kernel("loss", f"_cross_entropy_backward{_BACKWARD}", empty_like_first)
+cross_entropy_backward = define_kernel(
+    "loss", f"_cross_entropy_backward{_BACKWARD}", empty_like_first
+)
 define_in_place("loss", f"_cross_entropy_backward{_BACKWARD}")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .stats import Numbers
 
-_HEADROOM = 2.0**14
+HEADROOM = 2.0**14
 # How large the derivative of a statistic can plausibly be, where that is not 1.
 _STEEPEST = {"entropy": 16, "soft_entropy": 16, "mixture_kl": 16, "reverse_kl": 1024}
 
@@ -29,4 +29,4 @@ def gradient_scale(
     bound *= abs(numbers.slope * (numbers.cap or 1)) * max(numbers.scale, numbers.soft_scale)
     if factors is not None:
         bound *= (factors[:2].prod() if numbers.cap else factors[0]).abs()
-    return _HEADROOM / bound.nan_to_num(1, 1).clamp(min=1e-30)
+    return HEADROOM / bound.nan_to_num(1, 1).clamp(min=1e-30)

@@ -29,9 +29,9 @@ def _times(
     variants: dict[str, Callable[[], Any]], device: str, switch: timing.Switch | None = None
 ) -> dict[str, float]:
     # A CUDA graph of one short call would replay only as fast as the host can start it.
-    calls = {name: [call] * (6 if device == "cuda" else 1) for name, call in variants.items()}
+    calls = {name: [call] * (4 if device == "cuda" else 1) for name, call in variants.items()}
     if device == "cuda":
-        return timing.device_times(calls)
+        return timing.device_times(calls, rounds=1)  # a replay's time hardly varies
     return timing.medians(timing.wall_rounds(calls, calls_per_turn=2, switch=switch))
 
 

@@ -16,6 +16,7 @@ from . import grid
 from .grid import BYTES, DENSE, RESULT_BYTES, Call, Point
 
 _ORDERS = {"p_norm_1": 1, "p_norm_2": 2, "p_norm_inf": math.inf, "p_norm": 1.5}
+_DTYPES = torch.float32, torch.bfloat16
 _SLICES = (0, 1), (0, 4), (0, 16), (0, 128), (0, 1024), (1, 4), (1, 256)
 
 
@@ -45,6 +46,9 @@ def _dense_points(device: str) -> Iterator[Point]:
         if not shares_an_entry and (kernel != "bias_add" or x.size(1) < x.numel()):
             options = {"bytes": passes * x.nbytes, "rule": rule, "function": function}
             yield grid.dense_point(kernel, x, [1], device, **options, **rest)
+    for x in (x for x in grid.dense_operands(device) if x.dim() == 2):
+        options = {"bytes": x.nbytes, "rule": "bias_grad", "function": lambda x: x.sum(1)}
+        yield grid.dense_point("sum", x, [1], device, **options)
     yield from grid.sum_points(device)
 
 
@@ -92,14 +96,36 @@ def _scatter_point(
     return replace(point, extras=extras, net=net)
 
 
+_GATHERS: dict[str, Callable[..., Tensor]] = {
+    "index_select": lambda x, i: x.index_select(0, i),
+    "gather": lambda x, i: x.gather(0, i.unsqueeze(1).expand(-1, x.size(1))),
+    "index": lambda x, i: x[i],
+}
+
+
+def _gather_point(kernel: str, dtype: torch.dtype, width: int, read: int, device: str) -> Point:
+    x = torch.empty(max(read // dtype.itemsize // width, 1), width, dtype=dtype, device="meta")
+    count = min(BYTES[device] // dtype.itemsize // width, BYTES[device] // 16)
+
+    def inputs() -> tuple[Tensor, ...]:
+        return torch.randn_like(x, device=device), torch.randint(len(x), (count,), device=device)
+
+    name, _ = cost.gather_entry(kernel, x, device == "cuda")
+    size = count * width * dtype.itemsize
+    return Point(name, (width, read), size, "index_add", _GATHERS[kernel], inputs)
+
+
 def points(device: str) -> list[Point]:
-    kinds = itertools.product(_SCATTERS, (torch.float32, torch.bfloat16), _SLICES)
+    kinds = itertools.product(_SCATTERS, _DTYPES, _SLICES)
     scatters = [
         _scatter_point(kernel, dtype, dim, width, written, device)
         for (kernel, dtype, (dim, width)), written in itertools.product(kinds, RESULT_BYTES[device])
         if kernel != "embedding" or dim == 0
     ]
-    return [*_dense_points(device), *scatters, *grid.sort_points(device)]
+    widths = (1, 4, 8, 32, 128, 1024) + (7, 33, 129, 1025) * (device == "cuda")
+    shapes = itertools.product(_GATHERS, _DTYPES, widths, RESULT_BYTES[device][1:])
+    gathers = [_gather_point(*shape, device) for shape in shapes]
+    return [*_dense_points(device), *scatters, *gathers, *grid.sort_points(device)]
 
 
 def tiny_calls(device: str) -> dict[str, Call]:
