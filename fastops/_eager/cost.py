@@ -16,8 +16,11 @@ from inductor_patterns.cost.hardware import Hardware
 TABLES = "eager_"  # with which their names begin
 # No smaller call is offered. Even a copy of this much takes about as long as a trip to Python.
 LEAST_BYTES = {"cpu": 128 << 10, "cuda": 4 << 20}
-# The table's host times are of a tight loop. Between real kernels, Python finds the caches cold.
-_COLD_HOST = 3
+# How many times its host time a call must save. The table's are of a tight loop, and between real
+# kernels Python finds the caches cold. A step on a GPU may wait for the host, and so gain nothing.
+_MARGINS = {"cpu": 3, "cuda": 10}
+# The least that a GPU takes for each term of a row, where torch adds them one after another.
+_SERIAL_TERM_US = 0.38
 _TABLE_THREADS = 2
 # From this release on, torch adds aligned slices on a GPU by vectors. An older table cannot tell
 # how quick that is.
@@ -72,7 +75,16 @@ def scatter_entry(kernel: str, terms: Tensor, dim: int) -> tuple[str, int]:
     return f"{name} {entries.bits(terms.itemsize)}", width
 
 
-def scatter(kernel: str, terms: Tensor, dim: int, rows: int) -> Estimate:
+def _most_terms_of_a_row(index: Tensor, rows: int) -> int:
+    """It waits for the GPU, once for all the calls that are alike, where that is allowed."""
+    if torch.cuda.is_current_stream_capturing() or torch.cuda.get_sync_debug_mode():
+        return 0
+    bins, index = min(rows, index.numel()), index.flatten()
+    ones = index.new_ones((), dtype=torch.int32).expand_as(index)
+    return int(ones.new_zeros(bins).index_add_(0, index % bins, ones).max())
+
+
+def scatter(kernel: str, terms: Tensor, dim: int, index: Tensor, rows: int) -> Estimate:
     """For a reduction of the slices of `terms` into so many rows."""
 
     def estimate(device: Hardware) -> Cost:
@@ -81,6 +93,10 @@ def scatter(kernel: str, terms: Tensor, dim: int, rows: int) -> Estimate:
         stock_us, our_us = device.kernel_us(
             terms.nbytes, *scatter_entry(kernel, terms, dim), written
         )
+        # A scatter swaps each 16-bit term in until that succeeds, and `index_put` walks each row.
+        is_serial = kernel == "index_put" or (kernel.startswith("scatter") and terms.itemsize == 2)
+        if is_serial and terms.is_cuda:
+            stock_us += _SERIAL_TERM_US * _most_terms_of_a_row(index, rows)
         is_aligned = terms.is_cuda and terms.nbytes // count % 16 == 0
         is_outdated = device.torch_version < _VECTOR_ATOMICS <= torch.__version__
         if is_aligned and is_outdated and kernel in ("index_add", "scatter_add"):
@@ -120,6 +136,7 @@ def reason_to_decline(estimate: Estimate, operand: Tensor) -> reasons.Reason | N
     stock_us, our_us, host_us = estimate(device)
     if operand.is_cpu:  # some of torch's kernels are serial, and lose nothing with fewer threads
         stock_us *= min(threads / _TABLE_THREADS, 1)
+    margin_us = _MARGINS[operand.device.type] * host_us
     if stock_us <= our_us:
         return reasons.ATEN_AS_FAST
-    return reasons.TOO_SMALL if stock_us - our_us <= _COLD_HOST * host_us else None
+    return reasons.TOO_SMALL if stock_us - our_us <= margin_us else None

@@ -9,10 +9,10 @@
 #include <torch/library.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <bit>
 #include <list>
+#include <unordered_map>
 
 namespace fastops {
 namespace {
@@ -28,8 +28,11 @@ constexpr DispatchKeySet kPlain =
 
 // While Python has a call, the ops that it runs are torch's.
 thread_local bool is_in_offer = false;
-// The signatures of calls that were declined. A collision only costs an offer, or a gain.
-std::array<std::atomic<size_t>, 4096> declined;
+// By a call's signature, whether it pays. A collision can cost time, but no result is wrong.
+thread_local std::unordered_map<size_t, bool> verdicts;
+constexpr size_t kMostVerdicts = 1 << 16;
+// It is part of each signature, so that a new one voids the verdicts of all threads.
+std::atomic<size_t> generation;
 
 bool is_plain(DispatchKeySet keys) {
   return (keys | kPlain) == kPlain;
@@ -105,19 +108,25 @@ class Gate final : public c10::OperatorKernel {
 
  private:
   IValue offer(c10::ArrayRef<IValue> arguments) {
-    size_t signature = c10::get_hash(offer_, c10::GradMode::is_enabled());
+    size_t signature = c10::get_hash(offer_, c10::GradMode::is_enabled(), generation.load());
     const auto plain = [&](const IValue& argument) { return describe(argument, signature); };
     // A worker must not wait for the GIL, which the thread that waits for it may hold.
     if (at::in_parallel_region() || !std::ranges::all_of(arguments, plain)) {
       return {};
     }
-    std::atomic<size_t>& slot = declined[signature % declined.size()];
-    if (slot == signature && remembers_) {
+    const auto verdict = remembers_ ? verdicts.find(signature) : verdicts.end();
+    const bool is_known = verdict != verdicts.end();
+    if (is_known && !verdict->second) {
       return {};
     }
-    IValue result = call_python(arguments.vec());
-    if (result.isNone() && remembers_) {
-      slot = signature;
+    c10::Stack stack{is_known};
+    stack.insert(stack.end(), arguments.begin(), arguments.end());
+    IValue result = call_python(std::move(stack));
+    if (!is_known && remembers_) {
+      if (verdicts.size() >= kMostVerdicts) {
+        verdicts.clear();
+      }
+      verdicts[signature] = !result.isNone();
     }
     return result;
   }
@@ -175,7 +184,7 @@ void close_all() {
 }
 
 void forget() {
-  std::ranges::fill(declined, 0);
+  ++generation;
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ from .._ops.core.arguments import opmath_dtype
 from .._ops.index import segment
 from .._ops.index.grouped import along
 from .._ops.index.segment import as_vector, resized
+from .._ops.index.select import EMBEDDING_BACKWARD
 from . import cost
 from .takeover import LeftToTorch, Plan, are_floats, aten, axis_of, takes_over
 
@@ -21,8 +22,8 @@ def _is_index(index: Tensor, x: Tensor) -> bool:
     return index.dtype in (torch.int32, torch.int64) and index.device == x.device
 
 
-def _sorted(index: Tensor, rows: int, wraps: bool = False, skip: int | None = None) -> Any:
-    return segment.index_to_csr(as_vector(index), rows, wraps, skip)
+def _sorted(index: Tensor, rows: int, wraps: bool = False) -> Any:
+    return segment.index_to_csr(as_vector(index), rows, wraps, None)
 
 
 def _check_apart(base: Tensor, *operands: Tensor) -> None:
@@ -79,7 +80,7 @@ def _index_add(
     fits = _fits(base, axis, terms) and index.shape == (terms.size(axis),)
     if not (fits and _is_index(index, base) and type(alpha) in (int, float) and alpha == 1):
         return None
-    estimate = cost.scatter("index_add", terms, axis, base.size(axis))
+    estimate = cost.scatter("index_add", terms, axis, index, base.size(axis))
     return Plan(terms, estimate, partial(_add, base, axis, index, terms, in_place))
 
 
@@ -101,9 +102,8 @@ def _scatter(
         return None
     arguments = base, axis, vector, terms, in_place
     is_sum = reduce == "sum" and include_self
-    estimate = cost.scatter(
-        "scatter_add" if is_sum else "scatter_reduce", terms, axis, base.size(axis)
-    )
+    kernel = "scatter_add" if is_sum else "scatter_reduce"
+    estimate = cost.scatter(kernel, terms, axis, vector, base.size(axis))
     if is_sum:
         return Plan(terms, estimate, partial(_add, *arguments))
     return Plan(terms, estimate, partial(_reduce, *arguments, _REDUCTIONS[reduce], include_self))
@@ -145,7 +145,7 @@ def _index_put(
     if not fits or (index.dim() != 1 and not values.is_contiguous()):
         return None
     terms = values.view(resized(base, axis, index.numel()))
-    estimate = cost.scatter("index_put", terms, axis, base.size(axis))
+    estimate = cost.scatter("index_put", terms, axis, index, base.size(axis))
     return Plan(terms, estimate, partial(_add, base, axis, index, terms, True, wraps=True))
 
 
@@ -156,16 +156,9 @@ def _embedding_backward(
     fits = are_floats(grad) and grad.shape[:-1] == indices.shape and _is_index(indices, grad)
     if not fits or not -1 <= padding < rows or not rows:
         return None
-    like = grad.new_empty(indices.numel(), grad.size(-1), device="meta")
-
-    def run() -> Tensor:
-        csr = _sorted(indices, rows, skip=None if padding < 0 else padding)
-        messages: Any = [grad.reshape(like.shape)], [], "edge 0", 0
-        return segment.segment_reduce(
-            *messages, *csr, "mean" if scales else "sum", grad.dtype, None
-        )
-
-    return Plan(grad, cost.scatter("embedding", like, 0, rows), run)
+    like = grad.as_strided([indices.numel(), grad.size(-1)], [0, 0])
+    run = partial(EMBEDDING_BACKWARD.run, grad, indices, rows, padding, scales)
+    return Plan(grad, cost.scatter("embedding", like, 0, indices, rows), run)
 
 
 def _rows_of(kernel: str, x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Plan | None:

@@ -14,7 +14,7 @@ from inductor_patterns.core import reasons
 from .. import _compat, _gpu
 from .._compile import switches
 from . import cost, dense, gate, index, loss  # noqa: F401  (three of them define the takeovers)
-from .takeover import TAKEOVERS, LeftToTorch, Takeover
+from .takeover import TAKEOVERS, LeftToTorch, Plan, Takeover
 
 _LIBRARY = torch.library.Library("fastops_offer", "DEF")
 
@@ -23,16 +23,26 @@ taken: Counter[str] = Counter()  # calls, by the takeover's name
 observers: list[Callable[[Takeover, Tensor, reasons.Reason | None], None]] = []
 
 
-def _answer(takeover: Takeover, *args: Any, **kwargs: Any) -> Tensor | None:
-    """None has the gate pass on this call, and all that are like it."""
+def _reason_to_decline(takeover: Takeover, plan: Plan, args: Any) -> reasons.Reason | None:
+    x = plan.operand
+    if x.is_cuda and not _gpu.has_kernels(x.get_device()):
+        return reasons.NO_KERNELS
+    if switches.is_forced(takeover.switch):
+        return None
+    sizes = (t.nbytes for t in _compat.pytree.tree_leaves(args) if isinstance(t, Tensor))
+    if max(sizes) < cost.LEAST_BYTES[x.device.type]:  # which only an observer is offered
+        return reasons.TOO_SMALL
+    return cost.reason_to_decline(plan.estimate, x)
+
+
+def _answer(takeover: Takeover, pays: bool, /, *args: Any, **kwargs: Any) -> Tensor | None:
+    """None has the gate pass on this call, and all that are like it.
+
+    It `pays` if one like it was taken over before.
+    """
     if (plan := takeover.plan(*args, **kwargs)) is None:
         return None
-    x, reason = plan.operand, None
-    if x.is_cuda and not _gpu.has_kernels(x.get_device()):
-        reason = reasons.NO_KERNELS
-    elif not switches.is_forced(takeover.switch):
-        is_small = x.nbytes < cost.LEAST_BYTES[x.device.type]
-        reason = reasons.TOO_SMALL if is_small else cost.reason_to_decline(plan.estimate, x)
+    reason = None if pays else _reason_to_decline(takeover, plan, args)
     try:
         result = None if reason else plan.run()
     except (LeftToTorch, IndexError):  # a CPU kernel checks its indices before it writes
@@ -40,15 +50,15 @@ def _answer(takeover: Takeover, *args: Any, **kwargs: Any) -> Tensor | None:
     else:
         taken[takeover.name] += reason is None
         for observer in observers:
-            observer(takeover, x, reason)
+            observer(takeover, plan.operand, reason)
         return result
     return takeover.op(*args, **kwargs)
 
 
 def _define(number: int, takeover: Takeover) -> str:
     """An op with the arguments of torch's, through which the gate calls Python."""
-    arguments = re.findall(r"\(.*\)(?= ->)", _compat.schema_of(takeover.op).replace("(a!)", ""))
-    name = _LIBRARY.define(f"offer_{number}{arguments[0]} -> Tensor?")
+    arguments = re.findall(r"\((.*)\) ->", _compat.schema_of(takeover.op).replace("(a!)", ""))
+    name = _LIBRARY.define(f"offer_{number}(bool pays, {arguments[0]}) -> Tensor?")
     # After a graph break, Dynamo would try to compile any Python that an op runs.
     _LIBRARY.impl(name, torch.compiler.disable(functools.partial(_answer, takeover)), "CPU")
     return f"{_LIBRARY.ns}::{name}"
@@ -68,7 +78,7 @@ def open_gates() -> None:
 
 
 def forget() -> None:
-    """Which gates to open, and which calls were declined."""
+    """Which gates to open, and which calls pay."""
     _gates.cache_clear()
     gate.load().forget()
 

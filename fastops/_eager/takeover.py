@@ -22,7 +22,7 @@ class LeftToTorch(Exception):
     """From `Plan.run`, before it has changed anything, where only this very call is unfit."""
 
 
-# Takes the op's arguments, and must go by their metadata alone, since a refusal is remembered.
+# Takes the op's arguments, and must refuse by their metadata alone, since that is remembered.
 # It refuses any call that torch would, so that the error is torch's own.
 Planner = Callable[..., Plan | None]
 

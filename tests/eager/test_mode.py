@@ -9,7 +9,9 @@ import torch.nn.functional as F
 import fastops
 from fastops._eager import mode, offers
 from fastops._tools.profiling import kernels_run
+from inductor_patterns.cost import hardware
 
+from ..conftest import needs_gpu
 from ..helpers import run_python
 
 
@@ -48,6 +50,27 @@ def test_a_few_rows_of_a_large_table_are_left_to_torch():
     table, index = torch.zeros(200_000, 64), torch.randint(200_000, (1024,))
     with fastops.eager():
         assert not kernels_run(table.index_add_, 0, index, torch.ones(1024, 64))
+
+
+def test_a_verdict_covers_calls_of_nearly_its_size(monkeypatch):
+    asked = []
+    monkeypatch.setattr(offers.cost, "reason_to_decline", lambda *args: asked.append(1))
+    with fastops.eager():
+        for rows in range(1030, 1040):
+            assert kernels_run(torch.randn(rows, 64).softmax, 1)
+    assert len(asked) == 1
+
+
+@needs_gpu
+@pytest.mark.parametrize("has_a_hub", [False, True])
+def test_a_16_bit_count_is_taken_over_where_atomics_would_queue(has_a_hub):
+    if not (hardware.TABLES / f"eager_{hardware.table_name(torch.device(0))}.json").exists():
+        pytest.skip("this GPU has not been measured")
+    index = torch.randint(100_000, (1_000_000,), device="cuda")
+    index[: 8192 * has_a_hub] = 7
+    ones = torch.ones_like(index, dtype=torch.bfloat16)
+    with fastops.eager():
+        assert bool(kernels_run(ones.new_zeros(100_000).scatter_add_, 0, index, ones)) == has_a_hub
 
 
 def step(x, target):

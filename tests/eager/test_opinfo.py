@@ -36,7 +36,8 @@ def _with_kin(name, sample):
     if name == "add" and x.dim() > 1 and x.numel():
         args = [x.detach().flatten()[: x.size(-1)].requires_grad_()]
     elif name == "gather" and x.dim() == 2 and args[1].numel():
-        args = [0, (args[1][:, :1] % len(x)).expand(-1, x.size(1))]
+        # Torch's own CPU kernel misreads an expanded index of int32.
+        args = [0, (args[1][:, :1].long() % len(x)).expand(-1, x.size(1))]
     elif name.startswith("scatter") and x.dim() > 1 and args[1].numel():
         dim, index = args[0] % x.dim(), args[1]
         vector = index[tuple(slice(None if axis == dim else 1) for axis in range(x.dim()))]

@@ -102,6 +102,12 @@ class _Subclass(torch.Tensor):
     pass
 
 
+@torch.compiler.disable(recursive=False)
+def _uncompiled(x):
+    """Dynamo would still compile any Python that its ops run."""
+    return x.softmax(0).logsumexp(1)
+
+
 SETTINGS = {
     "autocast": _under(lambda x: torch.autocast(x.device.type)),
     "inference mode": _under(lambda x: torch.inference_mode()),
@@ -114,7 +120,7 @@ SETTINGS = {
     "batched gradients": lambda x: torch.autograd.functional.jacobian(
         lambda x: F.cross_entropy(x, _index(x), reduction="none"), x, vectorize=True
     ),
-    "a graph break": torch.compile(torch.compiler.disable(everything, recursive=False)),
+    "a graph break": torch.compile(lambda x: _uncompiled(x.cos())),
     "a checkpoint": lambda x: with_gradient(
         lambda x: checkpoint(everything, x, use_reentrant=False), x
     ),

@@ -203,7 +203,7 @@ class _EmbeddingBackward(Operator):
 
 _index_select = _IndexSelect()
 _index_select_backward = _IndexSelectBackward()
-_embedding_backward = _EmbeddingBackward()
+EMBEDDING_BACKWARD = _EmbeddingBackward()
 
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -263,4 +263,4 @@ def embedding_backward(
     >>> fastops.embedding_backward(torch.ones(3, 1), torch.tensor([1, 1, 0]), 2).tolist()
     [[1.0], [2.0]]
     """
-    return _embedding_backward(grad, indices, num_weights, padding_idx, scale_grad_by_freq)
+    return EMBEDDING_BACKWARD(grad, indices, num_weights, padding_idx, scale_grad_by_freq)

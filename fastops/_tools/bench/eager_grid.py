@@ -135,5 +135,5 @@ def tiny_calls(device: str) -> dict[str, Call]:
     return {
         "dense": lambda: x.logsumexp(1),
         "segment": lambda: x.index_add(0, index, x),
-        "loss": lambda: torch.autograd.grad(F.cross_entropy(leaf, index), leaf),
+        "loss": lambda: F.cross_entropy(leaf, index),
     }
