@@ -91,21 +91,50 @@ class LossGradient {
     const T scale = scale_;
     const bool smooths = rows_.smoothing > 0, non_temporal = non_temporal_;
     const T* weight = smooths ? rows_.class_weight : nullptr;
-    for (int64_t row = 0; row < c.rows; ++row, x += layout_.x.inner, out += layout_.out.inner) {
+    const int64_t x_step = layout_.x.inner, out_step = layout_.out.inner, n = layout_.n;
+    // A partial vector is slow to store, so a row runs on into the next, which then overwrites it.
+    const bool runs_on =
+        end - begin == n && x_step == n && out_step == n && x != out && !weight && !non_temporal;
+    const int64_t padded = ceil_div(n, kWidth<T>) * kWidth<T>;
+    alignas(kVectorBytes) T target_logits[kMaxTileRows];
+    for (int64_t row = 0; row < c.rows; ++row) {
+      const S* own = x + row * x_step;
       const Label label = c.labels[row];
+      target_logits[row] = label >= begin && label < end ? T(own[label]) : c.max[row];
       if (label < 0) {
-        std::fill(out + begin, out + end, S(0));
+        std::fill(out + row * out_step + begin, out + row * out_step + end, S(0));
         continue;
       }
       const V max = splat(c.max[row]), of_prob = splat(c.of_prob[row]);
-      const V at_target = splat(c.at_target[row]);
       const V at_every_class = splat(smooths ? c.at_every_class[row] : 0);
-      fill(out, begin, end, non_temporal, [&](int64_t i, auto span) FASTOPS_LAMBDA {
-        __builtin_prefetch(x + i + 2048 / sizeof(S));
-        const V spread = weight ? at_every_class * load(weight + i, span) : at_every_class;
-        const V subtracted = iota<V>() == Label(label - i) ? spread + at_target : spread;
-        return gradient(scale, load(x + i, span), max, of_prob, subtracted);
-      });
+      const int64_t stop = runs_on && padded <= (c.rows - row) * n ? padded : end;
+      fill(out + row * out_step, begin, stop, non_temporal,
+           [&](int64_t i, auto span) FASTOPS_LAMBDA {
+             __builtin_prefetch(own + i + 2048 / sizeof(S));
+             const V spread = weight ? at_every_class * load(weight + i, span) : at_every_class;
+             return gradient(scale, load(own + i, span), max, of_prob, spread);
+           });
+    }
+    write_targets(c, target_logits, out, begin, end);
+  }
+
+  // Writing them apart spares every other vector a comparison.
+  void write_targets(const Coefficients& c, const T* logits, S* out, int64_t begin,
+                     int64_t end) const {
+    alignas(kVectorBytes) T subtracted[kMaxTileRows];
+    alignas(kVectorBytes) S results[kMaxTileRows];
+    std::copy_n(c.at_target, c.rows, subtracted);
+    for (int64_t row = 0; rows_.smoothing > 0 && row < c.rows; ++row) {
+      subtracted[row] += c.at_every_class[row] * rows_.weight_of(c.labels[row]);
+    }
+    for_each_vector<T>(0, c.rows, [&](int64_t i, auto span) FASTOPS_LAMBDA {
+      store(results + i, gradient(scale_, load(logits + i, span), load(c.max + i, span),
+                                  load(c.of_prob + i, span), load(subtracted + i, span)));
+    });
+    for (int64_t row = 0; row < c.rows; ++row) {
+      if (const Label label = c.labels[row]; label >= begin && label < end) {
+        out[row * layout_.out.inner + label] = results[row];
+      }
     }
   }
 

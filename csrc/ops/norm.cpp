@@ -103,7 +103,7 @@ Tensor run_finite(const Operands& operands, double p, int64_t dim, auto... rest)
     reduce_and_map<On<Op, P>::template Unscaled, kCasts>(operands, dim, options, rest...);
     return true;
   };
-  if (!((p == kUnscaled && unscaled.template operator()<kUnscaled>()) || ...)) {
+  if (!((is_order(p, kUnscaled) && unscaled.template operator()<kUnscaled>()) || ...)) {
     return scaled(operands, dim);
   }
   const std::vector<int64_t>& rows = out_of_range.rows;
@@ -131,7 +131,7 @@ Tensor p_norm(Tensor x, int64_t dim, ScalarType dtype, double p) {
   }
   return std::isinf(p)
              ? reduce_and_map<On<Finalized>::Infinity, kAllCasts>(operands, dim, NormOptions{p})
-             : run_finite<Finalized, kAllCasts, 1, 2, 3>(operands, p, dim);
+             : run_finite<Finalized, kAllCasts, 1, 2, 3, kHigherP>(operands, p, dim);
 }
 
 Tensor p_norm_backward(Tensor x, Tensor grad, Tensor norm, double p) {
@@ -145,11 +145,12 @@ Tensor p_norm_backward(Tensor x, Tensor grad, Tensor norm, double p) {
     };
     using T = OpMath<In>;
     const NormOptions options{p};
-    p == 1          ? with(UnscaledNorm<T, 1>(options))
-    : p == 2        ? with(UnscaledNorm<T, 2>(options))
-    : p == 3        ? with(UnscaledNorm<T, 3>(options))
-    : std::isinf(p) ? with(InfinityNorm<T, false>(options))
-                    : with(ScaledNorm<T>(options));
+    p == 1                  ? with(UnscaledNorm<T, 1>(options))
+    : p == 2                ? with(UnscaledNorm<T, 2>(options))
+    : p == 3                ? with(UnscaledNorm<T, 3>(options))
+    : is_order(p, kHigherP) ? with(UnscaledNorm<T, kHigherP>(options))
+    : std::isinf(p)         ? with(InfinityNorm<T, false>(options))
+                            : with(ScaledNorm<T>(options));
   };
   dispatch<Casts{.widens = true}>(x.scalar_type(), norm.scalar_type(), run);
   return out;

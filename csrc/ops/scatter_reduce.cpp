@@ -85,9 +85,9 @@ template <class Combine, bool kCounts, class Out>
 void reduce_unsorted(const Messages& messages, int64_t rows, Out* out) {
   using State = typename Combine::State;
   const int64_t n = messages.count, width = messages.inner, stride = width + kCounts;
-  // A block's accumulators must not outweigh its entries.
+  // A block's accumulators must not outweigh its entries, though a second thread is worth some.
   const int64_t blocks = std::bit_floor<uint64_t>(
-      std::clamp<int64_t>(n / std::max(4 * rows, kGrainSize), 1, kMostBlocks));
+      std::clamp<int64_t>((n + 4 * rows) / std::max(4 * rows, kGrainSize), 1, kMostBlocks));
   const Tensor scratch =
       allocate({messages.outer, blocks, rows, stride}, CppTypeToScalarType<State>());
   const auto states = [=, all = mutable_data<State>(scratch)](int64_t outer, int64_t block) {

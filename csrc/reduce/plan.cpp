@@ -13,7 +13,9 @@ void plan_contiguous(Plan& plan, OpTraits op, int64_t math_size, int64_t out_siz
   plan.loops = is_short ? Loops::kShort : Loops::kContiguous;
   plan.chunk = kContiguousChunkBytes / math_size;
   // Rows go several at a time if they fit, to overlap their latencies and share one logarithm.
-  plan.tile_rows = std::clamp<int64_t>(plan.chunk / 2 / n, 1, width);
+  const bool reads_once = !op.is_pointwise && !op.has_max;
+  plan.tile_rows =
+      std::clamp<int64_t>((reads_once ? 4 * plan.chunk : plan.chunk / 2) / n, 1, width);
   plan.non_temporal &= n * out_size >= kMinNonTemporalBytes;
   // Non-temporal stores must come in whole cache lines.
   plan.overlaps = op.is_pointwise && !op.is_rare && !is_short && n <= plan.chunk &&

@@ -18,7 +18,16 @@ struct NormOptions {
   RowList* out_of_range = nullptr;
 };
 
-// For p = 1, 2 or 3, in one pass and unscaled. `ScaledNorm` takes the rows that leave the range.
+inline constexpr int kMaxIntegerP = 8;
+// As the P of an `UnscaledNorm`, it stands for every integer from itself to `kMaxIntegerP`.
+inline constexpr int kHigherP = 4;
+
+inline bool is_order(double p, int P) {
+  return P == kHigherP ? p >= P && p <= kMaxIntegerP && p == std::floor(p) : p == P;
+}
+
+// For a small integer p, in one pass and unscaled. `ScaledNorm` takes the rows that leave the
+// range.
 template <class T, int P>
 class UnscaledNorm : public Sum<T> {
  public:
@@ -30,15 +39,26 @@ class UnscaledNorm : public Sum<T> {
   UnscaledNorm(const NormOptions& options)
       : min_sum(options.n * kMinSummand),
         out_of_range(options.out_of_range),
-        min_element_(std::pow(kMinSummand, T(1) / P)) {}
+        p_(options.p),
+        min_element_(std::pow(kMinSummand, T(1) / p_)) {}
 
   FASTOPS_INLINE V summand(V x, V, V) const {
+    if constexpr (P == kHigherP) {
+      const V square = x * x, fourth = square * square;
+      if (p_ == 4) {
+        return fourth;
+      }
+      return fourth * (p_ == 5 ? abs(x) : p_ == 6 ? square : p_ == 7 ? square * abs(x) : fourth);
+    }
     return P == 1 ? abs(x) : P == 2 ? x * x : x * x * abs(x);
   }
 
   FASTOPS_INLINE auto underflows(V x, V) const { return (abs(x) < min_element_) & (x != 0); }
 
   FASTOPS_INLINE V scaled_norm(V, V sum, V) const {
+    if constexpr (P == kHigherP) {
+      return integer_root(sum, p_);
+    }
     return P == 1 ? sum : P == 2 ? sqrt(sum) : sum < kInfinity<T> ? cbrt(sum) : sum;
   }
 
@@ -47,7 +67,7 @@ class UnscaledNorm : public Sum<T> {
       return abs(x) > 0 ? flip_sign(grad, x) : V{};
     } else {
       const V ratio = x / (norm == 0 ? splat(T(1)) : norm);
-      return grad * (P == 2 ? ratio : ratio * abs(ratio));
+      return grad * (P == 2 ? ratio : ratio * integer_power(abs(ratio), P == 3 ? 1 : p_ - 2));
     }
   }
 
@@ -57,6 +77,7 @@ class UnscaledNorm : public Sum<T> {
   RowList* out_of_range;
 
  private:
+  int p_;
   T min_element_;
 };
 
@@ -125,7 +146,10 @@ class ScaledNorm : public Sum<T> {
     if (integer_p_ == 0) {
       return x == 0 ? V{} : one;
     }
-    return key(x) == max ? one : scaled_power(one, abs(x), abs(max), p_);
+    // From p = 1 on, a ratio that underflows adds nothing, and the root hides the rounding.
+    const V power = p_.rounded >= 1 ? exp(log(abs(x) / max) * p_.rounded)
+                                    : scaled_power(one, abs(x), abs(max), p_);
+    return key(x) == max ? one : power;
   }
 
   FASTOPS_NOINLINE double rescale(T max, T new_max) const {
@@ -141,7 +165,7 @@ class ScaledNorm : public Sum<T> {
 
   FASTOPS_NOINLINE V scaled_norm(V max, V sum, V scale) const {
     if (integer_p_ >= 0) {
-      return integer_p_ ? divisor(max) * scale * integer_root(sum) : sum * scale;
+      return integer_p_ ? divisor(max) * scale * integer_root(sum, integer_p_) : sum * scale;
     }
     const V extreme = sum == sum ? abs(max) * scale : sum;
     const V scaled = scaled_power(extreme, sum, splat(T(1)), inverse_p_);
@@ -173,18 +197,6 @@ class ScaledNorm : public Sum<T> {
 
  private:
   using Integer = typename FloatTraits<T>::Integer;
-  static constexpr int kMaxIntegerP = 8;
-
-  V integer_root(V sum) const {
-    if (integer_p_ <= 2) {
-      return integer_p_ == 1 ? sum : sqrt(sum);
-    }
-    const V guess = quick_exp(log(sum), inverse_p_.rounded);
-    // One step of Newton's method.
-    const V below = integer_power(guess, integer_p_ - 1);
-    const V root = guess - (below * guess - sum) / (T(integer_p_) * below);
-    return ((sum > 0) & (sum < kInfinity<T>)) ? root : sum;
-  }
 
   int integer_p_;  // p, or -1 unless that is a small integer
   Integer kept_bits_, sign_bit_;

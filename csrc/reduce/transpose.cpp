@@ -1,7 +1,7 @@
 // Transposes rows of up to eight elements with shuffles.
 #include "reduce/transpose.h"
 
-#include "simd/memory.h"
+#include "simd/transpose.h"
 
 namespace fastops {
 namespace {
@@ -56,12 +56,17 @@ class Transposition {
     int64_t row = 0;
     for (; row + int64_t{W} <= count; row += W) {
       [&]<size_t... K>(std::index_sequence<K...>) FASTOPS_LAMBDA {
-        Packed<S> in[N];
+        std::array<Packed<S>, N> in;
         (std::memcpy(&in[K], from + at(!kToColumns, row, K), sizeof in[0]), ...);
         if constexpr (kToColumns) {
           (__builtin_prefetch(from + at(false, row + 2 * kTransposedRows, K)), ...);
         }
-        const Packed<S> out[N]{transposed_vector<kToColumns, N, K>(in)...};
+        std::array<Packed<S>, N> out;
+        if constexpr (N == W) {
+          out = transposed(in);
+        } else {
+          out = {transposed_vector<kToColumns, N, K>(in.data())...};
+        }
         (std::memcpy(static_cast<void*>(to + at(kToColumns, row, K)), &out[K], sizeof in[0]), ...);
       }(std::make_index_sequence<N>{});
     }

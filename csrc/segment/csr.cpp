@@ -14,6 +14,8 @@
 namespace fastops {
 namespace {
 
+constexpr int64_t kAhead = 32;  // how many positions early a place in `perm` is prefetched
+
 std::tuple<Tensor, Tensor> index_to_csr(Tensor index, int64_t rows, bool wraps,
                                         std::optional<int64_t> skip) {
   STD_TORCH_CHECK(rows >= 0, "fastops: bad number of rows ", rows);
@@ -73,6 +75,7 @@ std::tuple<Tensor, Tensor> index_to_csr(Tensor index, int64_t rows, bool wraps,
   each_block([=](const auto keys, int64_t* next, int64_t begin, int64_t end) {
     std::transform(next, next + buckets, rowptr, next, std::plus{});
     for (int64_t position = begin; position < end; ++position) {
+      __builtin_prefetch(perm + next[keys[std::min(position + kAhead, end - 1)]], 1);
       perm[next[keys[position]]++] = position;
     }
   });

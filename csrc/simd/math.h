@@ -239,6 +239,19 @@ FASTOPS_INLINE V integer_power(V x, int n) {
   return result;
 }
 
+// For n >= 1, and x that is normal, 0, infinite or NaN.
+template <class V>
+FASTOPS_NOINLINE V integer_root(V x, int n) {
+  using T = Element<V>;
+  if (n <= 2 || n == 4) {
+    return n == 1 ? x : n == 2 ? sqrt(x) : sqrt(sqrt(x));
+  }
+  const V guess = quick_exp(log(x), T(1) / n);
+  // One step of Newton's method, in a form that cannot overflow.
+  const V root = guess - (guess - x / integer_power(guess, n - 1)) / T(n);
+  return ((x > 0) & (x < kInfinity<T>)) ? root : x;
+}
+
 // A real exponent. The high part has few enough bits that its product with a binary one is exact.
 template <class T>
 struct Exponent {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cstring>
 
@@ -206,6 +207,8 @@ FASTOPS_INLINE void fill(S* out, int64_t begin, int64_t end, bool non_temporal, 
     for (int k = 0; k < kInterleave; ++k) {
       S* to = out + begin + k * kWidth<S>;
       non_temporal ? store_non_temporal(to, values[k]) : store(to, values[k]);
+      // Stores that the compiler has shuffled among cache lines are a fifth slower on Intel.
+      std::atomic_signal_fence(std::memory_order_seq_cst);
     }
   }
   for_each_vector<S>(begin, end, put);

@@ -16,7 +16,7 @@ from ..contract.test_values import LAYOUTS
 from ..helpers import DTYPES, assert_accurate, assert_same, dtype_id, row_scale
 
 inf, nan = math.inf, math.nan
-ORDERS = [0, 0.5, 1, 1.5, 2, 3, 8, 9, inf, -inf, -1, -2.5]
+ORDERS = [0, 0.5, 1, 1.5, 2, 3, 4, 7, 8, 9, inf, -inf, -1, -2.5]
 every_order = pytest.mark.parametrize("p", ORDERS)
 
 
@@ -78,6 +78,12 @@ def test_every_order_and_dtype(backend, p, dtype):
 )
 def test_orders_in_every_regime(backend, p, shape, dim):
     check_norm(torch.randn(shape, device=backend.device), p, [dim])
+
+
+@pytest.mark.parametrize("p", [4, 5, 6, 7, 8])
+def test_higher_orders_in_and_out_of_the_unscaled_range(p):
+    scales = torch.tensor([1.0] * 29 + [1e-12, 1e4, 1e12])[:, None]
+    check_norm(torch.randn(32, 300) * scales, p, [1])
 
 
 @pytest.mark.parametrize("p", [0, 2, inf])
