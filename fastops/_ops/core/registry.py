@@ -96,6 +96,10 @@ def define_composite(
     return op
 
 
+def _places(types: tuple[type, ...], kind: Any) -> list[int]:
+    return [place for place, own in enumerate(types) if issubclass(own, kind)]
+
+
 class _RefuseTangents(torch.autograd.Function):
     """While a graph is traced, nothing else tells of forward-mode AD."""
 
@@ -139,7 +143,11 @@ class Operator:
         self.names = [argument.name for argument in arguments]
         self._defaults = tuple(argument.default_value for argument in arguments)
         self._parameters = tuple(Parameter(self.name, argument) for argument in arguments)
-        self._plain_signatures = set(itertools.product(*(p.plain_types for p in self._parameters)))
+        # For each mixture of types that needs no converting, where its tensors and its lists are.
+        self._plain_signatures = {
+            types: (_places(types, Tensor), _places(types, (list, tuple)))
+            for types in itertools.product(*(p.plain_types for p in self._parameters))
+        }
         for key in ("CPU", "CUDA"):
             _LIBRARY.impl(self.name, self._on_backend, key)
         _LIBRARY.impl(self.name, self._on_other_backends, "CompositeExplicitAutograd")
@@ -218,22 +226,20 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         """What a public function calls. The dispatcher would be half the cost of a small call."""
         if not torch.compiler.is_compiling() and self._can_skip_dispatcher(args):
-            return (self.run if self._runs_kernel(*args) else self.reference)(*self.check(*args))
+            return (self.run if self._runs_kernel(args) else self.reference)(*self.check(*args))
         args = tuple(map(Parameter.convert, self._parameters, args))
         return self.on_dtensors(*args) if any(map(sharding.is_dtensor, args)) else self.op(*args)
 
     def _can_skip_dispatcher(self, args: tuple[Any, ...]) -> bool:
         """Whether it would only hand the arguments, as they are, to the CPU or CUDA kernel."""
-        if torch.is_grad_enabled() and _compat.any_requires_grad(*args):
-            return False
-        if tuple(map(type, args)) not in self._plain_signatures:
-            return False
-        for arg in args:
-            if type(arg) is Tensor:
-                if arg.is_neg() or arg.layout is not torch.strided:
-                    return False
-            elif isinstance(arg, (list, tuple)) and {*map(type, arg)} - {int}:
+        tensors, lists = self._plain_signatures.get(tuple(map(type, args)), ((), ()))
+        for place in tensors:
+            x = args[place]
+            trains = x.requires_grad and torch.is_grad_enabled()
+            if trains or x.is_neg() or x.layout is not torch.strided:
                 return False
+        if not tensors or (lists and {type(item) for at in lists for item in args[at]} - {int}):
+            return False
         x, casts_on_cpu = args[0], "CPU" in self.autocast_devices
         is_on_cpu = x.is_cpu and not (casts_on_cpu and torch.is_autocast_enabled("cpu"))
         return (
@@ -251,8 +257,9 @@ class Operator:
         result = self.op(*sharding.as_dtensors(args))
         return result if isinstance(result, tuple) else sharding.completed(result)
 
-    def _runs_kernel(self, x: Tensor, *args: Any) -> bool:
-        return self.has_kernel(x, *args) and (not x.is_cuda or _gpu.has_kernels(x.get_device()))
+    def _runs_kernel(self, args: tuple[Any, ...]) -> bool:
+        x = args[0]
+        return self.has_kernel(*args) and (not x.is_cuda or _gpu.has_kernels(x.get_device()))
 
     def _complete(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The dispatcher leaves out the last arguments where they have their default values."""
@@ -260,7 +267,7 @@ class Operator:
 
     def _on_backend(self, *args: Any) -> Tensor:
         args = self._complete(args)
-        return (self.run if self._runs_kernel(*args) else self.reference)(*self.check(*args))
+        return (self.run if self._runs_kernel(args) else self.reference)(*self.check(*args))
 
     def _on_other_backends(self, *args: Any) -> Tensor:
         for layout in {a.layout for a in args if isinstance(a, Tensor)} - {torch.strided}:
@@ -269,7 +276,7 @@ class Operator:
 
     def _on_fake(self, *args: Any) -> Tensor:
         args = self._complete(args)
-        return (self.fake if self._runs_kernel(*args) else self.reference)(*self.check(*args))
+        return (self.fake if self._runs_kernel(args) else self.reference)(*self.check(*args))
 
     def _on_autocast(self, device: str, *args: Any) -> Tensor:
         torch.set_autocast_enabled(device, False)
@@ -290,7 +297,7 @@ class Operator:
         # `torch.library.register_autograd` would drop tangents silently, fail under
         # `torch.func.grad`, and cost several microseconds when there is nothing to record.
         args = self._complete(args)
-        if _compat.needs_torch_ops() or not self._runs_kernel(*args):
+        if _compat.needs_torch_ops() or not self._runs_kernel(args):
             return self.reference(*self.check(*args))
         if torch.is_grad_enabled() and _compat.any_requires_grad(*args):
             run = self.run if self.is_composite else functools.partial(self._function.apply, keyset)
