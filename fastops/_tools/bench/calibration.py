@@ -181,7 +181,7 @@ def run(device: str, match: str, jobs: int, is_eager: bool = False) -> None:
     if not chosen:
         sys.exit(f"fastops bench: no kernel matches {match!r} on {device}")
     # The kernels' times must not include page faults, which the cost model adds itself.
-    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(128 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+    workers.keep_freed_memory(128 << 20)
     tasks = [partial(_prepare, chosen[job::jobs], device, is_eager) for job in range(jobs)]
     machine, *shares = workers.run([partial(_machine_later, device, is_eager), *tasks], jobs + 1)
     if machine is None or None in shares:

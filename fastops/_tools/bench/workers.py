@@ -1,6 +1,7 @@
 """Runs measurements in processes of their own, which compile side by side and time alone."""
 
 import multiprocessing
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +31,11 @@ def _ask(child: Any) -> Any:
     child.recv()
     child.send("your turn")
     return child.recv()
+
+
+def keep_freed_memory(largest: int) -> None:
+    """In the processes of the first `run`, malloc then reuses blocks up to that size unfaulted."""
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(largest), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 def run(tasks: Sequence[Prepare], jobs: int) -> Iterator[Any]:
