@@ -12,7 +12,7 @@ from .._ops import bias, norm, softmax
 from .._ops.core.arguments import HALF_DTYPES
 from .._ops.core.layout import reduce_axes
 from . import cost
-from .takeover import Plan, are_floats, aten, axis_of, takes_over
+from .takeover import Plan, are_floats, aten, axis_of, has_plain_strides, takes_over
 
 # Which entry of the table stands for a norm. Torch calls `pow` for any other order.
 _NORMS = {1: "p_norm_1", 2: "p_norm_2", math.inf: "p_norm_inf"}
@@ -107,7 +107,7 @@ def _add(x: Any, other: Any, *, alpha: Any = 1) -> Plan | None:
     axes = [axis for axis, size in enumerate(vector.shape, first) if size != 1]
     if first < 0 or len(axes) != 1 or not 1 < vector.numel() == x.size(axes[0]) < x.numel():
         return None
-    if not x.is_contiguous():
+    if not has_plain_strides(x):
         return None
     estimate = cost.dense("bias_add", x, axes, 2)
     return Plan(x, estimate, lambda: bias.BIAS_ADD.run(x, vector.flatten(), axes[0]))

@@ -12,10 +12,11 @@ from .._ops.index.grouped import along
 from .._ops.index.segment import as_vector, resized
 from .._ops.index.select import EMBEDDING_BACKWARD
 from . import cost
-from .takeover import LeftToTorch, Plan, are_floats, aten, axis_of, takes_over
+from .takeover import LeftToTorch, Plan, are_floats, aten, axis_of, has_plain_strides, takes_over
 
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}
 _EXTREMA = {"max": torch.maximum, "min": torch.minimum}
+_SORT_BYTES = 24  # for each index
 
 
 def _is_index(index: Tensor, x: Tensor) -> bool:
@@ -67,6 +68,15 @@ def _reduce(
     return torch.where(counts == 0, base, result, out=base if in_place else result)
 
 
+def _plan(
+    kernel: str, run: Any, base: Tensor, axis: int, index: Tensor, terms: Tensor, *rest: Any
+) -> Plan:
+    estimate = cost.scatter(kernel, terms, axis, index, base.size(axis))
+    # On a GPU such narrow terms are worth the sort's memory, where torch adds them in turn.
+    is_narrow = terms.is_cpu and terms.nbytes < _SORT_BYTES * index.numel()
+    return Plan(terms, estimate, partial(run, base, axis, index, terms, *rest), is_narrow)
+
+
 def _fits(base: Tensor, axis: int, terms: Tensor) -> bool:
     is_alike = terms.dim() == base.dim() and resized(terms, axis, 0) == resized(base, axis, 0)
     return is_alike and base.is_contiguous()
@@ -80,8 +90,7 @@ def _index_add(
     fits = _fits(base, axis, terms) and index.shape == (terms.size(axis),)
     if not (fits and _is_index(index, base) and type(alpha) in (int, float) and alpha == 1):
         return None
-    estimate = cost.scatter("index_add", terms, axis, index, base.size(axis))
-    return Plan(terms, estimate, partial(_add, base, axis, index, terms, in_place))
+    return _plan("index_add", _add, base, axis, index, terms, in_place)
 
 
 def _scatter(
@@ -101,12 +110,9 @@ def _scatter(
     if not fits or reduce not in _REDUCTIONS or (vector := _repeated(index, axis)) is None:
         return None
     arguments = base, axis, vector, terms, in_place
-    is_sum = reduce == "sum" and include_self
-    kernel = "scatter_add" if is_sum else "scatter_reduce"
-    estimate = cost.scatter(kernel, terms, axis, vector, base.size(axis))
-    if is_sum:
-        return Plan(terms, estimate, partial(_add, *arguments))
-    return Plan(terms, estimate, partial(_reduce, *arguments, _REDUCTIONS[reduce], include_self))
+    if reduce == "sum" and include_self:
+        return _plan("scatter_add", _add, *arguments)
+    return _plan("scatter_reduce", _reduce, *arguments, _REDUCTIONS[reduce], include_self)
 
 
 def _repeated(index: Tensor, axis: int) -> Tensor | None:
@@ -145,8 +151,7 @@ def _index_put(
     if not fits or (index.dim() != 1 and not values.is_contiguous()):
         return None
     terms = values.view(resized(base, axis, index.numel()))
-    estimate = cost.scatter("index_put", terms, axis, index, base.size(axis))
-    return Plan(terms, estimate, partial(_add, base, axis, index, terms, True, wraps=True))
+    return _plan("index_put", partial(_add, wraps=True), base, axis, index, terms, True)
 
 
 @takes_over(aten.embedding_dense_backward.default, "index_add", "embedding_backward")
@@ -161,12 +166,21 @@ def _embedding_backward(
     return Plan(grad, cost.scatter("embedding", like, 0, indices, rows), run)
 
 
+def _copy_rows(x: Tensor, index: Tensor, program: str) -> Tensor:
+    """16-bit numbers go in pairs, since widening one would change the bits of a NaN."""
+    if x.storage_offset() * x.itemsize % 4:
+        raise LeftToTorch
+    words = x.view(len(x), -1).view(math := opmath_dtype(x.dtype))
+    copies = segment.edge_map([words], [index], program, 0, math, math)
+    return copies.view(x.dtype).view(len(index), *x.shape[1:])
+
+
 def _rows_of(kernel: str, x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Plan | None:
-    fits = are_floats(x) and axis_of(x, dim) == 0 and x.is_contiguous()
+    fits = are_floats(x) and axis_of(x, dim) == 0 and has_plain_strides(x)
+    fits = fits and x.nbytes // len(x) % 4 == 0
     if not (fits and _is_index(index, x) and index.dim() == 1 and index.numel()):
         return None
-    messages = [x], [index], "wrap 0 0" if wraps else "gather 0 0", 0
-    run = partial(segment.edge_map, *messages, opmath_dtype(x.dtype), x.dtype)
+    run = partial(_copy_rows, x, index, "wrap 0 0" if wraps else "gather 0 0")
     return Plan(x, cost.gather(kernel, x, len(index)), run)
 
 

@@ -12,35 +12,53 @@ from torch import Tensor
 from .. import _compat
 from .._ops.core.arguments import opmath_dtype
 from .._ops.index.grouped import along
+from .._ops.index.segment import edge_map
 from .._ops.loss.common import REDUCTIONS, Options, reduce_loss  # in the order of ATen's numbers
 from .._ops.loss.dense import cross_entropy_backward, cross_entropy_stats
 from .._ops.loss.float16 import HEADROOM
 from . import cost
 from .takeover import LeftToTorch, Plan, are_floats, aten, takes_over
 
+_KEPT_BYTES = 24  # for each row
 
-def _scale_(gradient: Tensor, factors: Tensor) -> Tensor:
+
+def _scaled(gradient: Tensor, factors: Tensor, overwrites: bool) -> Tensor:
     """By a factor for each row. Where the loss is the root of the backward, all of them are 1."""
-    if gradient.is_cpu:
-        return gradient if factors.eq(1).all() else gradient.mul_(factors)
-    if gradient.dim() > 2:
-        return gradient.mul_(factors)
-    from .._triton.scale import scale_rows_
+    if overwrites and gradient.is_cuda and gradient.dim() == 2:
+        from .._triton.scale import scale_rows_
 
-    return scale_rows_(gradient, factors)
+        return scale_rows_(gradient, factors)
+    if overwrites and gradient.is_cpu and factors.eq(1).all():
+        return gradient
+    if gradient.is_cpu and gradient.dtype != factors.dtype:  # torch would widen a whole copy
+        product: Any = [gradient, factors.expand_as(gradient)], [], "edge 0;edge 1;mul 0 1", 0
+        return edge_map(*product, factors.dtype, gradient.dtype)
+    return torch.mul(gradient, factors, out=gradient if overwrites else torch.empty_like(gradient))
 
 
 def _is_plain(x: Tensor) -> bool:
-    """Neither batched, as for a vectorised Jacobian, nor traced."""
-    return type(x) is Tensor and _compat.has_storage(x) and not _compat.dispatch_modes()
+    """Not batched, as for a vectorised Jacobian, nor traced, nor under forward-mode AD."""
+    is_watched = _compat.dispatch_modes() or _compat.needs_torch_ops()
+    return type(x) is Tensor and _compat.has_storage(x) and not is_watched
 
 
-def _weighted_targets(like: Tensor, target: Tensor, weight: Any, options: Options) -> Tensor:
-    """The weight of each log-probability in the loss of its row."""
-    counts = target != options.ignore_index
-    shares = torch.zeros_like(like).scatter_(1, target * counts, 1 - options.smoothing)
-    shares = (shares + options.smoothing / like.size(1)) * counts
-    return shares if weight is None else shares * along(weight, 1, like)
+def _second_derivative(ctx: Any, of_gradient: Tensor) -> Tensor:
+    """The Hessian of each row, times `of_gradient`."""
+    gradient, target, weight, divisor, stats, target_logits = ctx.saved_tensors
+    smoothing, counts = ctx.options.smoothing, target != ctx.options.ignore_index
+    wide, target = gradient.to(stats.dtype), target * counts
+    seed = HEADROOM if gradient.dtype == torch.float16 else 1 if divisor is None else 1 / divisor
+    shares = torch.zeros_like(wide).scatter_(1, target, 1 - smoothing) + smoothing / wide.size(1)
+    shares = shares if weight is None else shares * along(weight, 1, wide)
+    shares = (shares * seed).where(counts, 0)
+    # Each row's softmax, times its shares' sum. The target's was lost in rounding the gradient.
+    probs, totals = wide + shares, shares.sum(1, keepdim=True)
+    row_max, prob_scale = stats.view(2, *target.shape)
+    exact = (seed * prob_scale * (target_logits - row_max).exp()).where(counts, 0)
+    rounded = probs.gather(1, target)
+    probs = probs.scatter(1, target, rounded - rounded.detach() + exact)
+    mean = (probs * of_gradient).sum(1, keepdim=True) / totals.where(totals != 0, 1)
+    return probs * (of_gradient - mean)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -55,34 +73,29 @@ class _CrossEntropy(torch.autograd.Function):
         is_narrow = x.dtype == torch.float16
         seed = stats.new_full([1], HEADROOM if is_narrow else 1).expand(target.numel())
         gradient = cross_entropy_backward(*arguments, stats, seed, None if is_narrow else divisor)
-        ctx.options, ctx.wide = options, stats.dtype
+        target = target.unsqueeze(1)
+        target_logits = x.gather(1, target.clamp(0, x.size(1) - 1))
+        ctx.options, ctx.is_shared = options, False
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(gradient, target, weight, divisor)
+        ctx.save_for_backward(gradient, target, weight, divisor, stats, target_logits)
         return loss, gradient
 
     @staticmethod
     def backward(ctx: Any, of_loss: Tensor | None, of_gradient: Tensor | None) -> Any:
-        gradient, target, weight, divisor = ctx.saved_tensors
-        target, result = target.unsqueeze(1), None
-        counts, divisor = target != ctx.options.ignore_index, 1 if divisor is None else divisor
-        is_narrow = gradient.dtype == torch.float16
+        gradient, target, _, divisor, stats, _ = ctx.saved_tensors
+        result = None if of_gradient is None else _second_derivative(ctx, of_gradient)
         if of_loss is not None:
-            factors = of_loss.to(ctx.wide)
-            factors = factors / (HEADROOM * divisor) if is_narrow else factors
-            factors = (factors.unsqueeze(1) if factors.dim() else factors).where(counts, 1)
-            is_needed = torch.is_grad_enabled() or _compat.retains_graph()
-            if is_needed or of_gradient is not None or not _is_plain(factors):
-                result = gradient * factors
-            else:
-                result = _scale_(gradient, factors).data  # at version 0, as torch's is
-        if of_gradient is not None:
-            wide = gradient.to(ctx.wide)
-            targets = _weighted_targets(wide, target, weight, ctx.options)
-            targets = targets * HEADROOM if is_narrow else (targets / divisor).where(counts, 0)
-            # Each row's softmax, times the sum of its targets.
-            probs, totals = wide + targets, targets.sum(1, keepdim=True)
-            mean = (probs * of_gradient).sum(1, keepdim=True) / totals.where(totals != 0, 1)
-            result = probs * (of_gradient - mean) + (0 if result is None else result)
+            factors = of_loss.to(stats.dtype)
+            if gradient.dtype == torch.float16:
+                factors = factors / HEADROOM / (1 if divisor is None else divisor)
+            factors = factors.unsqueeze(1) if factors.dim() else factors
+            factors = factors.where(target != ctx.options.ignore_index, 1)
+            if torch.is_grad_enabled() or not _is_plain(factors):
+                scaled, ctx.is_shared = gradient * factors, True
+            else:  # `data` is at version 0, as torch's gradient is
+                is_needed = ctx.is_shared or _compat.retains_graph()
+                scaled = _scaled(gradient, factors, overwrites=not is_needed).data
+            result = scaled if result is None else result + scaled
         return result, None, None, None
 
 
@@ -113,10 +126,11 @@ def _cross_entropy(
         # A checkpoint's second run must save what its first did, though the mode be off by then.
         if trains and (_compat.packs_saved_tensors() or _compat.is_in_backward()):
             raise LeftToTorch
-        if trains:
-            return _CrossEntropy.apply(x, target, weight, options)[0]
+        if trains:  # a hook on the loss's node expects one gradient
+            return _CrossEntropy.apply(x, target, weight, options)[0].clone()
         losses, _ = cross_entropy_stats(x, 1, target, weight, *options.for_kernels)
         return reduce_loss(losses, target.shape, options)[0]
 
     kernel = "cross_entropy_train" if trains else "cross_entropy"
-    return Plan(x, cost.dense(kernel, x, [1], 1 + trains, "loss"), run)
+    is_short = x.size(1) * x.itemsize < _KEPT_BYTES
+    return Plan(x, cost.dense(kernel, x, [1], 1 + trains, "loss"), run, needs_more_memory=is_short)

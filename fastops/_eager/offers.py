@@ -32,6 +32,8 @@ def _reason_to_decline(takeover: Takeover, plan: Plan, args: Any) -> reasons.Rea
     sizes = (t.nbytes for t in _compat.pytree.tree_leaves(args) if isinstance(t, Tensor))
     if max(sizes) < cost.LEAST_BYTES[x.device.type]:  # which only an observer is offered
         return reasons.TOO_SMALL
+    if plan.needs_more_memory:
+        return reasons.RAISES_PEAK
     return cost.reason_to_decline(plan.estimate, x)
 
 

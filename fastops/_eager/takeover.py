@@ -16,6 +16,7 @@ class Plan(NamedTuple):
     operand: Tensor  # the main one
     estimate: Estimate
     run: Callable[[], Tensor]
+    needs_more_memory: bool = False  # than its operand takes
 
 
 class LeftToTorch(Exception):
@@ -55,6 +56,13 @@ def are_floats(first: Any, *others: Any) -> bool:
         return False
     are_alike = all((t.dtype, t.device) == (first.dtype, first.device) for t in others)
     return are_alike and first.dtype in FLOAT_DTYPES
+
+
+def has_plain_strides(x: Tensor) -> bool:
+    """Contiguous, on axes of size 1 too, whose strides torch may pass on as a memory format."""
+    if 1 in x.shape:
+        return x.stride() == torch.empty(x.shape, device="meta").stride()
+    return x.is_contiguous()
 
 
 def axis_of(x: Tensor, dim: int) -> int | None:

@@ -52,6 +52,13 @@ def test_a_few_rows_of_a_large_table_are_left_to_torch():
         assert not kernels_run(table.index_add_, 0, index, torch.ones(1024, 64))
 
 
+def test_rows_that_are_smaller_than_our_notes_on_them_are_left_to_torch():
+    x, index = torch.randn(200_000, 4).bfloat16(), torch.randint(4, (200_000,))
+    with fastops.eager():
+        assert not kernels_run(x.clone().index_put_, (index,), x, True)
+        assert "fastops::_cross_entropy_stats" not in kernels_run(F.cross_entropy, x, index)
+
+
 def test_a_verdict_covers_calls_of_nearly_its_size(monkeypatch):
     asked = []
     monkeypatch.setattr(offers.cost, "reason_to_decline", lambda *args: asked.append(1))

@@ -35,8 +35,13 @@ def _with_kin(name, sample):
     kwargs.pop("alpha", None)
     if name == "add" and x.dim() > 1 and x.numel():
         args = [x.detach().flatten()[: x.size(-1)].requires_grad_()]
+    elif name in ("index_select", "__getitem__") and x.dim() > 1:  # to rows of whole words
+        index = torch.tensor([1, 0, 1], device=x.device)
+        x = torch.cat([x, x], 1).detach().requires_grad_()
+        args = [0, index][name == "__getitem__" :]
     elif name == "gather" and x.dim() == 2 and args[1].numel():
         # Torch's own CPU kernel misreads an expanded index of int32.
+        x = x.detach().repeat(1, 2).requires_grad_()
         args = [0, (args[1][:, :1].long() % len(x)).expand(-1, x.size(1))]
     elif name.startswith("scatter") and x.dim() > 1 and args[1].numel():
         dim, index = args[0] % x.dim(), args[1]

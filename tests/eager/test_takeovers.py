@@ -90,6 +90,19 @@ def _tangent(x):
         return forward_ad.unpack_dual(everything(forward_ad.make_dual(x, x.cos()))).tangent
 
 
+def _tangent_of_a_gradient(x):
+    with forward_ad.dual_level():
+        scale = forward_ad.make_dual(x.new_ones(()), x.new_ones(()))
+        _, gradient = with_gradient(lambda x: scale * F.cross_entropy(x, _index(x)), x)
+        return forward_ad.unpack_dual(gradient).tangent
+
+
+def _hooked(x):
+    loss = F.cross_entropy(x, _index(x))
+    loss.grad_fn.register_prehook(lambda grads: (2 * grads[0],))
+    return loss
+
+
 def _under(context):
     def run(x):
         with context(x):
@@ -114,6 +127,8 @@ SETTINGS = {
     "a default device": lambda x: _under(lambda x: torch.device(x.device))(x),
     "a subclass": lambda x: with_gradient(everything, x.as_subclass(_Subclass)),
     "forward mode": _tangent,
+    "forward over reverse": _tangent_of_a_gradient,
+    "a hook on a node": lambda x: with_gradient(_hooked, x),
     "func.grad": torch.func.grad(everything),
     "func.vmap": lambda x: torch.vmap(everything)(torch.stack([x, -x])),
     "func.hessian": torch.func.hessian(lambda x: F.cross_entropy(x.softmax(0), _index(x))),
@@ -218,6 +233,19 @@ def test_a_scaled_loss_of_16_bit_logits(dtype, autocasts, device, forced):
     assert_close(ours, exact, check_dtype=False, rtol=eps, atol=2.0**-24)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=dtype_id)
+def test_the_curvature_at_an_unlikely_target(dtype, device, forced):
+    def curvature(x):
+        loss = F.cross_entropy(x := x.detach().requires_grad_(), _index(x), reduction="sum")
+        (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad(gradient, x, F.one_hot(_index(x), x.size(1)).to(x))[0].amax(1)
+
+    x = torch.randn(8, 1000, device=device).to(dtype)
+    with forced():
+        ours = curvature(x)
+    assert_close(ours.double(), curvature(x.double()), rtol=torch.finfo(dtype).eps, atol=0)
+
+
 def test_a_retained_graph_gives_the_same_gradient_again(device, forced):
     x = torch.randn(6, 5, device=device, requires_grad=True)
     (expected,) = torch.autograd.grad(3 * F.cross_entropy(x, _index(x)), x)
@@ -259,11 +287,13 @@ def test_cuda_graphs(forced):
     assert_close(results, with_gradient(everything, x), rtol=1e-4, atol=1e-4)
 
 
-def test_cross_entropy_takes_two_thirds_of_the_memory(device, forced):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=dtype_id)
+@pytest.mark.parametrize("retains", [False, True])
+def test_cross_entropy_takes_two_thirds_of_the_memory(dtype, retains, device, forced):
     def step():
-        torch.autograd.grad(F.cross_entropy(x, _index(x)), x)
+        torch.autograd.grad(F.cross_entropy(x, _index(x)) / 4, x, retain_graph=retains)
 
-    x = torch.randn(256, 4000, device=device, requires_grad=True)
+    x = torch.randn(256, 4000, dtype=dtype, device=device, requires_grad=True)
     stock = footprint(step).peak_bytes
     with forced():
         assert footprint(step).peak_bytes < 0.68 * stock
@@ -277,6 +307,25 @@ def test_rows_that_no_index_names_keep_their_bits(device, forced):
         reduced = base.scatter_reduce(0, index[:, None], terms, "amax", include_self=False)
     for result in (added, reduced):
         assert torch.equal(result[:2].view(torch.int32), base[:2].view(torch.int32))
+
+
+def test_gathered_rows_keep_their_bits(device, forced):
+    bits = torch.arange(-(2**15), 2**15, device=device).short().view(-1, 8)
+    index = torch.randperm(len(bits), device=device)
+    with forced() as taken:
+        for dtype in (torch.float16, torch.bfloat16, torch.float32):
+            assert torch.equal(bits.view(dtype)[index].view(torch.int16), bits[index])
+    assert taken["index"] == 3
+
+
+def test_the_memory_format_of_single_pixels(forced):
+    def strides():
+        return x[_index(x)].stride(), (x + x[0]).stride()
+
+    x = torch.randn(6, 4, 1, 1).to(memory_format=torch.channels_last)
+    expected = strides()
+    with forced():
+        assert strides() == expected
 
 
 _ONES, _BAD = torch.ones(3, 4), torch.tensor([0, 9, 1])

@@ -17,6 +17,7 @@ from .grid import BYTES, DENSE, RESULT_BYTES, Call, Point
 
 _ORDERS = {"p_norm_1": 1, "p_norm_2": 2, "p_norm_inf": math.inf, "p_norm": 1.5}
 _DTYPES = torch.float32, torch.bfloat16
+_ROW_BYTES = 4, 16, 32, 128, 512, 4096
 _SLICES = (0, 1), (0, 4), (0, 16), (0, 128), (0, 1024), (1, 4), (1, 256)
 
 
@@ -35,7 +36,8 @@ def _dense_kernels() -> Iterator[tuple[str, str, Callable[..., Any], int, dict[s
     yield "bias_add", "bias_add", _add_bias, 2, {}
     for kernel in ("cross_entropy", "cross_entropy_train"):
         rule, _, _, run, passes = DENSE[kernel]
-        yield kernel, rule, F.cross_entropy, passes, {"run": run}
+        # A loss that is scaled costs us one more pass.
+        yield kernel, rule, lambda x, target: F.cross_entropy(x, target) / 2, passes, {"run": run}
 
 
 def _dense_points(device: str) -> Iterator[Point]:
@@ -122,9 +124,12 @@ def points(device: str) -> list[Point]:
         for (kernel, dtype, (dim, width)), written in itertools.product(kinds, RESULT_BYTES[device])
         if kernel != "embedding" or dim == 0
     ]
-    widths = (1, 4, 8, 32, 128, 1024) + (7, 33, 129, 1025) * (device == "cuda")
-    shapes = itertools.product(_GATHERS, _DTYPES, widths, RESULT_BYTES[device][1:])
-    gathers = [_gather_point(*shape, device) for shape in shapes]
+    others = (28, 132, 516, 4100) if device == "cuda" else (16 << 10, 256 << 10)
+    shapes = itertools.product(_GATHERS, _DTYPES, _ROW_BYTES + others, RESULT_BYTES[device][1:])
+    gathers = [
+        _gather_point(kernel, dtype, row // dtype.itemsize, read, device)
+        for kernel, dtype, row, read in shapes
+    ]
     return [*_dense_points(device), *scatters, *gathers, *grid.sort_points(device)]
 
 
