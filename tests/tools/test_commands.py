@@ -72,6 +72,7 @@ def test_demonstration():
     assert len(re.findall(r"torch.compile, \w+ +[\d.]+ ms", output)) == 2
 
 
+@pytest.mark.slow
 def test_benchmark_table_json_and_chart(device, tmp_path):
     path, chart = tmp_path / "results.json", tmp_path / "chart.svg"
     name = "log_softmax 16x1000 f32 d-1"
@@ -122,6 +123,7 @@ def test_benchmark_refuses_a_dishonest_arm(explicit, complaint):
 
 
 @pytest.mark.downloads
+@pytest.mark.slow
 def test_perplexity_example():
     output = run_python("-u", Path(__file__).parents[2] / "examples" / "perplexity.py").stdout
     assert "log_of_softmax fired" in output
