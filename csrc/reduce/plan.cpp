@@ -6,6 +6,10 @@
 namespace fastops {
 namespace {
 
+bool reads_once(OpTraits op) {
+  return !op.is_pointwise && !op.has_max;
+}
+
 void plan_contiguous(Plan& plan, OpTraits op, int64_t math_size, int64_t out_size) {
   const int64_t n = plan.layout.n, width = kVectorBytes / math_size;
   const int64_t max_short_row = op.has_max ? 80 : op.is_pointwise ? 48 : 128;
@@ -13,9 +17,8 @@ void plan_contiguous(Plan& plan, OpTraits op, int64_t math_size, int64_t out_siz
   plan.loops = is_short ? Loops::kShort : Loops::kContiguous;
   plan.chunk = kContiguousChunkBytes / math_size;
   // Rows go several at a time if they fit, to overlap their latencies and share one logarithm.
-  const bool reads_once = !op.is_pointwise && !op.has_max;
   plan.tile_rows =
-      std::clamp<int64_t>((reads_once ? 4 * plan.chunk : plan.chunk / 2) / n, 1, width);
+      std::clamp<int64_t>((reads_once(op) ? 4 * plan.chunk : plan.chunk / 2) / n, 1, width);
   plan.non_temporal &= n * out_size >= kMinNonTemporalBytes;
   // Non-temporal stores must come in whole cache lines.
   plan.overlaps = op.is_pointwise && !op.is_rare && !is_short && n <= plan.chunk &&
@@ -24,19 +27,18 @@ void plan_contiguous(Plan& plan, OpTraits op, int64_t math_size, int64_t out_siz
 
 void plan_strided(Plan& plan, OpTraits op, int64_t math_size, int64_t in_size, int64_t out_size) {
   const auto [outer, n, inner, x, y, out] = plan.layout;
-  const bool reads_once = !op.is_pointwise && !op.has_max;
   plan.loops = Loops::kStrided;
   plan.non_temporal &= inner * out_size >= kMinNonTemporalBytes;
   // Zen 4 gains at any size. Zen 3, which lacks AVX-512, loses up to half on what is in L3.
   plan.prefetches_strided = kVectorBytes == kCacheLine || outer * n * inner * in_size > 32 << 20;
-  if (reads_once && x.axis == inner && n >= kStridedChunk) {
+  if (reads_once(op) && x.axis == inner && n >= kStridedChunk) {
     plan.joined = std::max<int64_t>(std::bit_floor<uint64_t>(kMaxTileRows / inner), 1);
   }
   plan.chunk = plan.joined > 1 ? plan.joined * kStridedChunk / 4 : kStridedChunk;
 
   // As wide as the hardware prefetcher likes, while a chunk that is read twice still fits in L2.
   const int64_t fitting = 256 * 1024 / math_size / std::clamp<int64_t>(n, 1, kStridedChunk);
-  int64_t widest = reads_once ? kMaxTileRows : std::min(fitting / 32 * 32, kMaxTileRows);
+  int64_t widest = reads_once(op) ? kMaxTileRows : std::min(fitting / 32 * 32, kMaxTileRows);
   // Narrow tiles read memory more slowly, so they pay only if half the threads would idle.
   const int64_t tasks = outer * ceil_div(inner, widest) * ceil_div(n, kStridedChunk);
   if (plan.joined == 1 && 2 * tasks <= get_num_threads()) {
