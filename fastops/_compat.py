@@ -8,7 +8,7 @@ import functools
 import pkgutil
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import DispatchKey, DispatchKeySet
@@ -151,6 +151,13 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
+class TritonBinary(NamedTuple):
+    function: int  # the driver's handle
+    warps: int
+    shared_bytes: int
+    types: tuple[Any, ...]  # of the arguments, such as "*fp32", "i64", "constexpr" or a tuple
+
+
 def triton_parameters(kernel: Any) -> list[tuple[bool, bool]]:
     """Whether each is a `constexpr`, and whether Triton specialises on it."""
     unspecialised, annotations = getattr(kernel, "do_not_specialize", ()), kernel.fn.__annotations__
@@ -158,6 +165,20 @@ def triton_parameters(kernel: Any) -> list[tuple[bool, bool]]:
         (getattr(annotations.get(name), "__name__", "") == "constexpr", name not in unspecialised)
         for name in kernel.arg_names
     ]
+
+
+@functools.lru_cache(maxsize=4096)
+def describe_triton_kernel(kernel: Any) -> TritonBinary | None:
+    """None unless a plain launch will do, with its arguments and two null pointers."""
+    if kernel is None:  # under the interpreter
+        return None
+    metadata, types = kernel.metadata, tuple(kernel.src.signature.values())
+    passed = [kind for kind in _deferred("pytree").tree_leaves(types) if kind != "constexpr"]
+    declared = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
+    needs_scratch = metadata.global_scratch_size or metadata.profile_scratch_size
+    if declared != len(passed) + 2 or needs_scratch:
+        return None
+    return TritonBinary(kernel.function, metadata.num_warps, metadata.shared, types)
 
 
 def bind_triton_kernel(kernel: Any) -> Callable[..., None] | None:

@@ -13,9 +13,10 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver, jit
 
+from fastops import _compat
 from fastops._ops.loss import chunks
 from fastops._ops.loss.stats import Numbers
-from fastops._triton import launcher
+from fastops._triton import launcher, scale
 from fastops._triton.logits import head as own_head
 from fastops._triton.ops import bias, index, loss, norm, softmax
 
@@ -108,6 +109,7 @@ CALLS = {
     "logits, a teacher": lambda: logits(floats(9, 4099, dtype=bf16), *[_OF_TEACHER] * 2, 30.0),
     "logits, weights": lambda: logits(floats(9, 50000), *["log_prob weighted_log_probs"] * 2),
     "logits, gradient": lambda: logits(floats(9, 512), "max log_sum", "log_prob", reduces=False),
+    "scaled rows": lambda: scale.scale_rows_(floats(512, 50257, dtype=bf16), floats(512, 1)),
     "short sort": lambda: index.index_to_csr(ints(16384), 10**6, False, None),
     "long sort": lambda: index.index_to_csr(ints(70000), 999, True, -1),
     "segments": lambda: segments(floats(20000, 128), 0, 20000, 200000),
@@ -163,6 +165,7 @@ def describe(kernel):
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "float64": len(re.findall(r"\b(?:add|sub|mul|fma|div|rcp)(?:\.\w+)*\.f64\b", ptx)),
+        "can_replay": _compat.describe_triton_kernel(kernel) is not None,
         "waits": "griddepcontrol" in ptx,
     }
 

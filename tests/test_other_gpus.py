@@ -27,9 +27,11 @@ def test_every_kernel_compiles(capability):
     assert {kernel["name"] for kernel in kernels} == {
         *("reduce_rows", "map_elements", "reduce_segments", "merge_chunks", "_dot_rows"),
         *("_write_rows", "_count_smaller", "_search_runs", "map_edges", "pass_over_logits"),
+        "_scale_rows",
     }
     assert max(kernel["shared"] for kernel in kernels) <= _SHARED[capability] << 10
     assert not any(kernel["float64"] for kernel in kernels)
+    assert all(kernel["can_replay"] for kernel in kernels)
     assert any(kernel["waits"] for kernel in kernels) == (capability >= 90)
 
 

@@ -19,6 +19,8 @@ LEAST_BYTES = {"cpu": 128 << 10, "cuda": 4 << 20}
 # How many times its host time a call must save. The table's are of a tight loop, and between real
 # kernels Python finds the caches cold. A step on a GPU may wait for the host, and so gain nothing.
 _MARGINS = {"cpu": 3, "cuda": 10}
+_REPLAY_MARGIN = 3
+_LONGEST_SHORT_SORT = 1 << 16  # on a GPU, which takes more launches for a longer one
 # The least that a GPU takes for each term of a row, where torch adds them one after another.
 _SERIAL_TERM_US = 0.38
 _TABLE_THREADS = 2
@@ -31,7 +33,7 @@ _UNMEASURED = reasons.UNMEASURED._replace(advice="run `python -m fastops bench c
 class Cost(NamedTuple):
     stock_us: float
     our_us: float
-    host_us: float
+    host: str  # its kind of work on the host, as the table names it
 
 
 Estimate = Callable[[Hardware], Cost]
@@ -64,7 +66,7 @@ def dense(
     def estimate(device: Hardware) -> Cost:
         strides = [math.prod(x.shape[a + 1 :]) for a in range(x.dim())] if is_copied else x.stride()
         name, shape = entries.dense(kernel, x.shape, strides, x.itemsize, dims, x.is_cuda)
-        return Cost(*device.kernel_us(passes * x.nbytes, name, *shape), device.host_us[host])
+        return Cost(*device.kernel_us(passes * x.nbytes, name, *shape), host)
 
     return estimate
 
@@ -104,7 +106,8 @@ def scatter(kernel: str, terms: Tensor, dim: int, index: Tensor, rows: int) -> E
         # Our kernels visit every row, which counts where there are more than in the table's runs.
         our_us += device.kernel_us(8 * (count + rows), "sort", count)[1]
         our_us += 2 * max(written - terms.nbytes, 0) / device.bytes_per_us
-        return Cost(stock_us, our_us, device.host_us["segment"])
+        is_long = terms.is_cuda and count > _LONGEST_SHORT_SORT
+        return Cost(stock_us, our_us, "long segment" if is_long else "segment")
 
     return estimate
 
@@ -121,22 +124,27 @@ def gather(kernel: str, x: Tensor, count: int) -> Estimate:
     def estimate(device: Hardware) -> Cost:
         entry = gather_entry(kernel, x, x.is_cuda)
         times = device.kernel_us(x.nbytes // x.size(0) * count, *entry, x.nbytes)
-        return Cost(*times, device.host_us["dense"])
+        return Cost(*times, "dense")
 
     return estimate
 
 
-def reason_to_decline(estimate: Estimate, operand: Tensor) -> reasons.Reason | None:
+def reason_to_decline(
+    estimate: Estimate, operand: Tensor, will_replay: bool
+) -> reasons.Reason | None:
     threads = torch.get_num_threads()
     device = _describe(operand.device, threads)
     if device.kernels is None:
         return _UNMEASURED
     if operand.dtype == torch.float64:
         return reasons.FLOAT64
-    stock_us, our_us, host_us = estimate(device)
+    stock_us, our_us, host = estimate(device)
     if operand.is_cpu:  # some of torch's kernels are serial, and lose nothing with fewer threads
         stock_us *= min(threads / _TABLE_THREADS, 1)
-    margin_us = _MARGINS[operand.device.type] * host_us
+    if will_replay:
+        margin_us = _REPLAY_MARGIN * device.host_us[f"{host}, replayed"]
+    else:
+        margin_us = _MARGINS[operand.device.type] * device.host_us[host]
     if stock_us <= our_us:
         return reasons.ATEN_AS_FAST
     return reasons.TOO_SMALL if stock_us - our_us <= margin_us else None

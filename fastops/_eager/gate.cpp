@@ -1,83 +1,45 @@
 // A gate stands in the dispatcher in place of one of torch's kernels. It offers each large call on
-// plain tensors to Python, and passes every other on. In Python it would cost a small call several
-// times as much as the call itself.
+// plain tensors to Python, or replays what Python did for one like it, and passes every other on.
+// In Python it would cost a small call several times as much as the call itself.
 #include <ATen/Parallel.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
-#include <c10/util/hash.h>
+#include <c10/util/Synchronized.h>
 #include <torch/library.h>
 
-#include <algorithm>
 #include <atomic>
-#include <bit>
 #include <list>
 #include <unordered_map>
+
+#include "launch.h"
+#include "replay.h"
+#include "signature.h"
 
 namespace fastops {
 namespace {
 
-using c10::DispatchKey;
-using c10::DispatchKeySet;
-using c10::IValue;
+struct Recording {
+  Signature signature;           // the exact one
+  std::optional<Replay> replay;  // unless it failed
+};
 
-// Any other key belongs to a subclass, a layout, a transform or a mode, which must see torch's ops.
-constexpr DispatchKeySet kPlain =
-    DispatchKeySet({DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::BackendSelect}) |
-    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+// What is known of the calls that have one rough hash.
+struct Memory {
+  // Whether they pay if each runs from Python, and if they are replayed.
+  std::optional<bool> pays_from_python, pays_replayed;
+  std::vector<Recording> recordings;
+};
 
-// While Python has a call, the ops that it runs are torch's.
-thread_local bool is_in_offer = false;
-// By a call's signature, whether it pays. A collision can cost time, but no result is wrong.
-thread_local std::unordered_map<size_t, bool> verdicts;
-constexpr size_t kMostVerdicts = 1 << 16;
-// It is part of each signature, so that a new one voids the verdicts of all threads.
-std::atomic<size_t> generation;
-
-bool is_plain(DispatchKeySet keys) {
-  return (keys | kPlain) == kPlain;
-}
-
-bool is_large(const IValue& argument, size_t least_bytes) {
-  if (argument.isList()) {
-    return std::ranges::any_of(argument.toListRef(),
-                               [&](const IValue& item) { return is_large(item, least_bytes); });
-  }
-  if (!argument.isTensor()) {
-    return false;
-  }
-  const at::Tensor& x = argument.toTensor();
-  return x.defined() && is_plain(x.key_set()) && x.numel() * x.itemsize() >= least_bytes;
-}
-
-// Sizes that change a little at each step must not take every step to Python.
-uint64_t leading_bits(uint64_t size) {
-  return size & ~((std::bit_floor(size | 4) >> 2) - 1);
-}
-
-// Adds all of `argument` but its data to `signature`. Returns whether it is plain.
-bool describe(const IValue& argument, size_t& signature) {
-  const auto add = [&](const auto&... parts) { signature = c10::get_hash(signature, parts...); };
-  if (argument.isTensor() && argument.toTensor().defined()) {
-    const at::Tensor& x = argument.toTensor();
-    if (!is_plain(x.key_set()) || x._fw_grad(0).defined()) {
-      return false;
-    }
-    add(x.scalar_type(), x.device(), x.requires_grad(), x.is_contiguous());
-    for (int64_t axis = 0; axis < x.dim(); ++axis) {
-      add(leading_bits(x.size(axis)), leading_bits(x.stride(axis)));
-    }
-  } else if (argument.isList()) {
-    add(argument.toListRef().size());
-    return std::ranges::all_of(argument.toListRef(),
-                               [&](const IValue& item) { return describe(item, signature); });
-  } else if (argument.isInt() || argument.isDouble() || argument.isBool() || argument.isString()) {
-    add(IValue::hash(argument));
-  } else {
-    add(argument.isNone());
-  }
-  return true;
-}
+// Beyond so many, sizes change too often for a recording to be used.
+constexpr size_t kMostRecordings = 8;
+constexpr size_t kMostMemories = 1 << 14;
+// By the rough hash. A collision can cost time, but no result is wrong.
+thread_local std::unordered_map<size_t, Memory> memories;
+// It is part of each signature, so that a new one voids the memories of all threads.
+std::atomic<int64_t> generation;
+// While a call is taken over, the ops that it runs are torch's.
+thread_local bool is_taken_over = false;
 
 class Gate final : public c10::OperatorKernel {
  public:
@@ -92,8 +54,8 @@ class Gate final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack* stack) {
     const size_t count = op.schema().arguments().size();
     const auto arguments = torch::jit::last(*stack, count);
-    const auto large = [&](const IValue& argument) { return is_large(argument, least_bytes_); };
-    if (!std::ranges::any_of(arguments, large) || is_in_offer || !is_plain(keys)) {
+    // A worker must not wait for the GIL, which the thread that waits for it may hold.
+    if (!is_large(arguments) || is_taken_over || !is_plain(keys) || at::in_parallel_region()) {
       return original_.callBoxed(op, keys, stack);
     }
     // Another thread may close the gate while Python has the call.
@@ -107,45 +69,87 @@ class Gate final : public c10::OperatorKernel {
   }
 
  private:
-  IValue offer(c10::ArrayRef<IValue> arguments) {
-    size_t signature = c10::get_hash(offer_, c10::GradMode::is_enabled(), generation.load());
-    const auto plain = [&](const IValue& argument) { return describe(argument, signature); };
-    // A worker must not wait for the GIL, which the thread that waits for it may hold.
-    if (at::in_parallel_region() || !std::ranges::all_of(arguments, plain)) {
+  bool is_large(Arguments arguments) const {
+    bool is_found = false;
+    for_each_tensor(arguments, [&](const at::Tensor& x) {
+      is_found |= x.defined() && is_plain(x.key_set()) && x.numel() * x.itemsize() >= least_bytes_;
+    });
+    return is_found;
+  }
+
+  // None leaves the call to torch.
+  IValue offer(Arguments arguments) {
+    // The hash of an op is its address, and so tells it from every other.
+    const Signature context{static_cast<int64_t>(std::hash<c10::OperatorHandle>()(offer_)),
+                            generation.load(), c10::GradMode::is_enabled()};
+    const std::optional<size_t> rough = rough_hash(context, arguments);
+    if (!rough || !remembers_) {
+      return rough ? call_python(arguments, false, can_replay()) : IValue();
+    }
+    if (memories.size() >= kMostMemories) {
+      memories.clear();
+    }
+    Memory& memory = memories[*rough];
+    if (memory.pays_replayed == false) {
       return {};
     }
-    const auto verdict = remembers_ ? verdicts.find(signature) : verdicts.end();
-    const bool is_known = verdict != verdicts.end();
-    if (is_known && !verdict->second) {
-      return {};
+    Signature exact = exact_signature(context, arguments);
+    const auto found = std::ranges::find(memory.recordings, exact, &Recording::signature);
+    const bool is_new = found == memory.recordings.end();
+    if (!is_new && found->replay) {
+      return replay(*found->replay, arguments);
     }
-    c10::Stack stack{is_known};
-    stack.insert(stack.end(), arguments.begin(), arguments.end());
-    IValue result = call_python(std::move(stack));
-    if (!is_known && remembers_) {
-      if (verdicts.size() >= kMostVerdicts) {
-        verdicts.clear();
-      }
-      verdicts[signature] = !result.isNone();
+    const bool will_replay = can_replay() && is_new && memory.recordings.size() < kMostRecordings;
+    std::optional<bool>& pays = will_replay ? memory.pays_replayed : memory.pays_from_python;
+    if (!pays.has_value()) {  // this call is not recorded, since the cost model runs ops too
+      IValue result = call_python(arguments, false, will_replay);
+      pays = !result.isNone();
+      return result;
     }
+    if (!will_replay) {
+      return *pays ? call_python(arguments, true, false) : IValue();
+    }
+    Recorder recorder(arguments);
+    IValue result = call_python(arguments, true, true);
+    memory.recordings.push_back({std::move(exact), recorder.finish(result)});
     return result;
   }
 
-  IValue call_python(c10::Stack stack) const {
+  // A composite op makes an autograd node in Python, which no replay could.
+  bool can_replay() const { return !is_composite_; }
+
+  IValue call_python(Arguments arguments, bool pays, bool will_replay) const {
+    c10::Stack stack{pays, will_replay};
+    stack.insert(stack.end(), arguments.begin(), arguments.end());
+    return taking_over([&] {
+      offer_.callBoxedForDispatchKey(DispatchKey::CPU, stack);
+      return std::move(stack.back());
+    });
+  }
+
+  IValue replay(const Replay& replay, Arguments arguments) const {
+    try {
+      return taking_over([&] { return replay.run(arguments); });
+    } catch (const std::out_of_range&) {  // a CPU kernel checks its indices before it writes
+      return {};
+    }
+  }
+
+  template <typename Run>
+  IValue taking_over(const Run& run) const {
     using Functions = at::impl::PythonTorchFunctionTLS;
     const auto restore = c10::make_scope_exit([before = Functions::get_disabled_state()] {
       Functions::set_disabled_state(before);
-      is_in_offer = false;
+      is_taken_over = false;
     });
     Functions::set_disabled_state(at::impl::ALL_DISABLED);
-    is_in_offer = true;
+    is_taken_over = true;
     // Autograd and autocast have dealt with the call already, unless the op is made of others.
     const c10::impl::ExcludeDispatchKeyGuard below(
         is_composite_
             ? DispatchKeySet()
             : c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-    offer_.callBoxedForDispatchKey(DispatchKey::CPU, stack);
-    return std::move(stack.back());
+    return run();
   }
 
   const c10::SafeKernelFunction original_;
@@ -187,12 +191,35 @@ void forget() {
   ++generation;
 }
 
+void abandon_recording() {
+  Recorder::current->abandon();
+}
+
+// The calls that were taken over, by name. Counting is an op, so that replays count too.
+auto& taken = *new c10::Synchronized<std::unordered_map<std::string, int64_t>>();
+
+void count(const std::string& name) {
+  taken.withLock([&](auto& counts) { ++counts[name]; });
+}
+
+c10::Dict<std::string, int64_t> counts() {
+  c10::Dict<std::string, int64_t> copy;
+  for (const auto& [name, calls] : taken.withLock([](const auto& counts) { return counts; })) {
+    copy.insert(name, calls);
+  }
+  return copy;
+}
+
 }  // namespace
 
 TORCH_LIBRARY(fastops_gate, m) {
   m.def("open", &open);
   m.def("close_all", &close_all);
   m.def("forget", &forget);
+  m.def("launch", &launch);
+  m.def("abandon_recording", &abandon_recording);
+  m.def("count", &count);
+  m.def("counts", &counts);
 }
 
 }  // namespace fastops

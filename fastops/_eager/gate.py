@@ -21,7 +21,11 @@ def _build(library: Path) -> None:
     from torch.utils import cpp_extension
 
     compiler, (libraries, *_) = cpp_extension.get_cxx_compiler(), cpp_extension.library_paths()
-    options = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-L{libraries}", "-lc10", "-ltorch_cpu"]
+    options = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-L{libraries}"]
+    options += ["-lc10", "-ltorch_cpu", "-ldl"]
+    options += (
+        [] if torch.version.debug else ["-DNDEBUG"]
+    )  # which changes a RecordFunction's fields
     options += [f"-isystem{path}" for path in cpp_extension.include_paths()]
     library.parent.mkdir(parents=True, exist_ok=True)
     # The ranks of one job may all build it at once, and none may load half a file.
@@ -43,7 +47,8 @@ def load() -> Any:
     """Returns the namespace of its ops."""
     cache = os.environ.get("TORCH_EXTENSIONS_DIR") or Path.home() / ".cache" / "torch_extensions"
     versions = f"{torch.__version__} {torch.version.git_version} {os.uname().machine}"
-    digest = hashlib.sha256(versions.encode() + _SOURCE.read_bytes()).hexdigest()
+    sources = b"".join(map(Path.read_bytes, [_SOURCE, *sorted(_SOURCE.parent.glob("*.h"))]))
+    digest = hashlib.sha256(versions.encode() + sources).hexdigest()
     library = Path(cache, "fastops", f"gate_{digest[:16]}.so")
     if not library.exists():
         _build(library)

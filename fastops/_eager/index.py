@@ -23,10 +23,6 @@ def _is_index(index: Tensor, x: Tensor) -> bool:
     return index.dtype in (torch.int32, torch.int64) and index.device == x.device
 
 
-def _sorted(index: Tensor, rows: int, wraps: bool = False) -> Any:
-    return segment.index_to_csr(as_vector(index), rows, wraps, None)
-
-
 def _check_apart(base: Tensor, *operands: Tensor) -> None:
     """Torch either refuses an operand in the result's memory, or reads it as it changes."""
     if any(t.untyped_storage() is base.untyped_storage() for t in operands):
@@ -36,7 +32,8 @@ def _check_apart(base: Tensor, *operands: Tensor) -> None:
 def _add(
     base: Tensor, dim: int, index: Tensor, terms: Tensor, in_place: bool, wraps: bool = False
 ) -> Tensor:
-    messages: Any = [terms], [], "edge 0", dim, *_sorted(index, base.size(dim), wraps)
+    csr = segment.index_to_csr(as_vector(index), base.size(dim), wraps, None)
+    messages: Any = [terms], [], "edge 0", dim, *csr
     if not in_place:
         return segment.segment_reduce(*messages, "sum", base.dtype, base)
     _check_apart(base, index, terms)
@@ -56,7 +53,7 @@ def _reduce(
     """A row that no index names keeps its values, even if it is not included in the others."""
     if in_place:
         _check_apart(base, index, terms)
-    rowptr, perm = _sorted(index, base.size(dim))
+    rowptr, perm = segment.index_to_csr(index, base.size(dim), False, None)
     counts = along(rowptr.diff(), dim, base)
     messages: Any = [terms], [], "edge 0", dim, rowptr, perm
     if includes and reduce == "mean":

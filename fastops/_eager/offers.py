@@ -1,9 +1,10 @@
 """Answers the calls that the gates offer, and opens the gates that the switches ask for."""
 
+import contextlib
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,17 +14,36 @@ from inductor_patterns.core import reasons
 
 from .. import _compat, _gpu
 from .._compile import switches
-from . import cost, dense, gate, index, loss  # noqa: F401  (three of them define the takeovers)
+from . import cost, dense, gate, index, loss, mode  # noqa: F401  (three of them define the takeovers)
 from .takeover import TAKEOVERS, LeftToTorch, Plan, Takeover
 
 _LIBRARY = torch.library.Library("fastops_offer", "DEF")
 
-taken: Counter[str] = Counter()  # calls, by the takeover's name
-# Each is told of every call that could be taken over, with its operand and why it is not.
-observers: list[Callable[[Takeover, Tensor, reasons.Reason | None], None]] = []
+# It is told of every call that could be taken over, with its operand and why it is not.
+Observer = Callable[[Takeover, Tensor, reasons.Reason | None], None]
+_observers: list[Observer] = []
 
 
-def _reason_to_decline(takeover: Takeover, plan: Plan, args: Any) -> reasons.Reason | None:
+@contextlib.contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    """Meanwhile the gates offer every call, however small, and remember nothing."""
+    _observers.append(observer)
+    try:
+        mode.refresh()
+        yield
+    finally:
+        _observers.remove(observer)
+        mode.refresh()
+
+
+def taken() -> Counter[str]:
+    """The calls that have been taken over, by the takeover's name."""
+    return Counter(gate.load().counts())
+
+
+def _reason_to_decline(
+    takeover: Takeover, plan: Plan, will_replay: bool, args: Any
+) -> reasons.Reason | None:
     x = plan.operand
     if x.is_cuda and not _gpu.has_kernels(x.get_device()):
         return reasons.NO_KERNELS
@@ -34,24 +54,33 @@ def _reason_to_decline(takeover: Takeover, plan: Plan, args: Any) -> reasons.Rea
         return reasons.TOO_SMALL
     if plan.needs_more_memory:
         return reasons.RAISES_PEAK
-    return cost.reason_to_decline(plan.estimate, x)
+    return cost.reason_to_decline(plan.estimate, x, will_replay)
 
 
-def _answer(takeover: Takeover, pays: bool, /, *args: Any, **kwargs: Any) -> Tensor | None:
+def _answer(
+    takeover: Takeover, pays: bool, will_replay: bool, /, *args: Any, **kwargs: Any
+) -> Tensor | None:
     """None has the gate pass on this call, and all that are like it.
 
-    It `pays` if one like it was taken over before.
+    It `pays` if one like it was taken over before. If the gate also `will_replay` it, then it is
+    being recorded.
     """
     if (plan := takeover.plan(*args, **kwargs)) is None:
         return None
-    reason = None if pays else _reason_to_decline(takeover, plan, args)
+    reason = None if pays else _reason_to_decline(takeover, plan, will_replay, args)
+    run = plan.run
+    if pays and will_replay and plan.operand.is_cuda:
+        from .launches import recorded  # a machine with no GPU may have no Triton
+
+        run = recorded(f"fastops::_{takeover.name}")(run)
     try:
-        result = None if reason else plan.run()
+        result = None if reason else run()
     except (LeftToTorch, IndexError):  # a CPU kernel checks its indices before it writes
         pass  # and outside this block, so that torch's error comes alone
     else:
-        taken[takeover.name] += reason is None
-        for observer in observers:
+        if reason is None:
+            gate.load().count.default(takeover.name)
+        for observer in _observers:
             observer(takeover, plan.operand, reason)
         return result
     return takeover.op(*args, **kwargs)
@@ -60,7 +89,7 @@ def _answer(takeover: Takeover, pays: bool, /, *args: Any, **kwargs: Any) -> Ten
 def _define(number: int, takeover: Takeover) -> str:
     """An op with the arguments of torch's, through which the gate calls Python."""
     arguments = re.findall(r"\((.*)\) ->", _compat.schema_of(takeover.op).replace("(a!)", ""))
-    name = _LIBRARY.define(f"offer_{number}(bool pays, {arguments[0]}) -> Tensor?")
+    name = _LIBRARY.define(f"offer_{number}(bool pays, bool replay, {arguments[0]}) -> Tensor?")
     # After a graph break, Dynamo would try to compile any Python that an op runs.
     _LIBRARY.impl(name, torch.compiler.disable(functools.partial(_answer, takeover)), "CPU")
     return f"{_LIBRARY.ns}::{name}"
@@ -91,7 +120,7 @@ def _gates() -> list[tuple[Any, ...]]:
     devices = ["cpu", "cuda"] if torch.backends.cuda.is_built() else ["cpu"]
     measured = [*filter(cost.is_measured, devices)]
     for takeover, offer in zip(TAKEOVERS, _OFFERS, strict=True):
-        sees_all = bool(observers) or switches.is_forced(takeover.switch)
+        sees_all = bool(_observers) or switches.is_forced(takeover.switch)
         # Where nothing can be taken over, not even a gate is in the way.
         keys = {d.upper(): cost.LEAST_BYTES[d] for d in measured}
         keys = {d.upper(): 0 for d in devices} if sees_all else keys
@@ -99,5 +128,5 @@ def _gates() -> list[tuple[Any, ...]]:
             keys = {"CompositeImplicitAutograd": min(keys.values())}
         name, _, overload = takeover.op.name().partition(".")
         for key, size in keys.items() if switches.is_enabled(takeover.switch) else ():
-            gates.append((name, overload, offer, key, size, not observers))
+            gates.append((name, overload, offer, key, size, not _observers))
     return gates

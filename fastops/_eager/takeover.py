@@ -23,8 +23,9 @@ class LeftToTorch(Exception):
     """From `Plan.run`, before it has changed anything, where only this very call is unfit."""
 
 
-# Takes the op's arguments, and must refuse by their metadata alone, since that is remembered.
-# It refuses any call that torch would, so that the error is torch's own.
+# Takes the op's arguments. It must refuse, and its plan must choose its ops, by their metadata
+# alone, since both are remembered. It refuses any call that torch would, so that the error is
+# torch's own.
 Planner = Callable[..., Plan | None]
 
 

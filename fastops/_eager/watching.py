@@ -2,7 +2,6 @@
 
 import contextlib
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -13,7 +12,7 @@ from inductor_patterns.core.report import Decision
 from inductor_patterns.core.sources import is_library
 
 from .. import _compat
-from . import mode, offers
+from . import offers
 from .takeover import Takeover
 
 _OWN = tuple(f"{Path(file).parents[up]}/" for file, up in ((__file__, 1), (torch.__file__, 0)))
@@ -27,10 +26,7 @@ def _source() -> tuple[str | None, int | None]:
     return next(iter(own or others), (None, None))
 
 
-@contextlib.contextmanager
-def watching(decisions: list[Decision]) -> Iterator[None]:
-    """Meanwhile the gates offer every call, however small, and remember no answer."""
-
+def watching(decisions: list[Decision]) -> contextlib.AbstractContextManager[None]:
     def note(takeover: Takeover, x: Tensor, reason: Reason | None) -> None:
         is_backward = _compat.is_in_backward()
         place = (None, None) if is_backward else _source()
@@ -39,10 +35,4 @@ def watching(decisions: list[Decision]) -> Iterator[None]:
         match = takeover.switch, takeover.name, tuple(x.shape), x.dtype
         decisions.append(Decision._make((*place, *match, *outcome)))
 
-    offers.observers.append(note)
-    try:
-        mode.refresh()
-        yield
-    finally:
-        offers.observers.remove(note)
-        mode.refresh()
+    return offers.observed(note)

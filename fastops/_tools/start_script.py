@@ -15,7 +15,7 @@ from pathlib import Path
 
 def _summarise() -> None:
     offers = sys.modules.get("fastops._eager.offers")
-    counts = (+offers.taken).most_common() if offers else []
+    counts = offers.taken().most_common() if offers else []
     calls = ", ".join(f"{name} {count}" for name, count in counts)
     print(f"fastops took over {f'these calls: {calls}' if calls else 'no call'}", file=sys.stderr)
 

@@ -6,6 +6,7 @@ that change from batch to batch belong to neither: a plan takes them `rounded_up
 does not specialise on them.
 """
 
+import contextvars
 import functools
 import hashlib
 import threading
@@ -23,7 +24,12 @@ from .. import _compat
 VECTOR_BYTES = 16
 WARP = 32
 
-_BINARIES: dict[Hashable, Callable[..., None] | None] = {}
+# It is told of each launch: Triton's compiled kernel, the number of programs, and the arguments.
+OBSERVER: contextvars.ContextVar[Callable[[Any, int, tuple[Any, ...]], None] | None]
+OBSERVER = contextvars.ContextVar("observer", default=None)
+
+# Each compiled kernel, with the function that launches it.
+_BINARIES: dict[Hashable, tuple[Any, Callable[..., None] | None]] = {}
 # Triton publishes a compiled kernel before it has loaded it, and other threads would launch that.
 _FIRST_LAUNCH = threading.Lock()
 
@@ -111,6 +117,7 @@ class Launch:
             # Without `debug` Triton drops assertions. With it, it would add its own to every sum.
             self._options |= {"debug": True, "sanitize_overflow": False}
         self._bound = [arguments[name] for name in kernel.arg_names[-len(arguments) :]]
+        self._compiled: Any = None
         self._binary: Callable[..., None] | None = None
 
     def __call__(
@@ -125,12 +132,14 @@ class Launch:
         if self._binary is not None and device == _compat.current_cuda_device():
             pointers = pointers or [None if t is None else t.data_ptr() for t in tensors]
             stream = _compat.current_raw_stream(device)
-            return self._binary(programs, stream, *pointers, *numbers, *self._bound)
-        arguments = *tensors, *numbers, *self._bound
-        if any(isinstance(tensor, Tensor) and tensor.is_meta for tensor in tensors):
-            return self._compile(arguments)
-        with _FIRST_LAUNCH, torch.cuda.device(device):
-            self._find_and_launch(device, programs, arguments)
+            self._binary(programs, stream, *pointers, *numbers, *self._bound)
+        elif any(isinstance(tensor, Tensor) and tensor.is_meta for tensor in tensors):
+            self._compile((*tensors, *numbers, *self._bound))
+        else:
+            with _FIRST_LAUNCH, torch.cuda.device(device):
+                self._find_and_launch(device, programs, (*tensors, *numbers, *self._bound))
+        if observer := OBSERVER.get():
+            observer(self._compiled, programs, (*tensors, *numbers, *self._bound))
 
     def _compile(self, arguments: tuple[Any, ...]) -> None:
         compiled = self._kernel.warmup(*arguments, grid=(1,), **self._options)
@@ -144,12 +153,14 @@ class Launch:
             )
         )
         key = self._kernel.fn, device, *self._options.values(), *kinds
-        if binary := _BINARIES.get(key):
+        compiled, binary = _BINARIES.get(key, (None, None))
+        if binary:
             binary(programs, _compat.current_raw_stream(device), *arguments)
         else:
             compiled = self._kernel[programs, 1, 1](*arguments, **self._options)
-            binary = _BINARIES[key] = _compat.bind_triton_kernel(compiled)
-        self._binary = binary
+            binary = _compat.bind_triton_kernel(compiled)
+            _BINARIES[key] = compiled, binary
+        self._compiled, self._binary = compiled, binary
 
 
 def launch_with_indices(

@@ -65,7 +65,7 @@ def test_a_verdict_covers_calls_of_nearly_its_size(monkeypatch):
     with fastops.eager():
         for rows in range(1030, 1040):
             assert kernels_run(torch.randn(rows, 64).softmax, 1)
-    assert len(asked) == 1
+    assert len(asked) == 2  # as replays, and from Python
 
 
 @needs_gpu

@@ -81,9 +81,15 @@ def _machine(device: str, is_eager: bool) -> dict[str, Any]:
 
 
 def _takeovers_host_us(device: str) -> dict[str, float]:
+    from ..._eager import offers
+
     switches.enable(force=True)
-    calls = eager_grid.tiny_calls(device).items()
-    return {kind: _host_us(eager_variant(call, True), device) for kind, call in calls}
+    calls = {k: eager_variant(call, True) for k, call in eager_grid.tiny_calls(device).items()}
+    replayed = {
+        f"{k}, replayed": _host_us(call, device) for k, call in calls.items() if k != "loss"
+    }
+    with offers.observed(lambda *_: None):
+        return {kind: _host_us(call, device) for kind, call in calls.items()} | replayed
 
 
 def _kernels_host_us(device: str) -> dict[str, float]:

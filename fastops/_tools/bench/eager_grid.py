@@ -137,7 +137,10 @@ def tiny_calls(device: str) -> dict[str, Call]:
     """By the kind of their takeover. They take the host's time alone."""
     x = torch.randn(16, 64, device=device)
     index, leaf = torch.arange(16, device=device), x.clone().requires_grad_()
-    return {
+    many = torch.randint(20_000, (100_000,), device=device)
+    sums, terms = x.new_zeros(20_000), x.new_ones(len(many))
+    on_gpu = {"long segment": lambda: sums.index_add(0, many, terms)} if device == "cuda" else {}
+    return on_gpu | {
         "dense": lambda: x.logsumexp(1),
         "segment": lambda: x.index_add(0, index, x),
         "loss": lambda: F.cross_entropy(leaf, index),
