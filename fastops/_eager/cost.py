@@ -19,10 +19,11 @@ LEAST_BYTES = {"cpu": 128 << 10, "cuda": 4 << 20}
 # How many times its host time a call must save. The table's are of a tight loop, and between real
 # kernels Python finds the caches cold. A step on a GPU may wait for the host, and so gain nothing.
 _MARGINS = {"cpu": 3, "cuda": 10}
-_REPLAY_MARGIN = 3
+_REPLAY_MARGIN = 2  # much of whose time torch's own call takes too
 _LONGEST_SHORT_SORT = 1 << 16  # on a GPU, which takes more launches for a longer one
 # The least that a GPU takes for each term of a row, where torch adds them one after another.
 _SERIAL_TERM_US = 0.38
+_ROW_BYTES = 64  # whose copy takes as long as to find and read where a row's terms begin
 _TABLE_THREADS = 2
 # From this release on, torch adds aligned slices on a GPU by vectors. An older table cannot tell
 # how quick that is.
@@ -104,8 +105,10 @@ def scatter(kernel: str, terms: Tensor, dim: int, index: Tensor, rows: int) -> E
         if is_aligned and is_outdated and kernel in ("index_add", "scatter_add"):
             stock_us = terms.nbytes / device.bytes_per_us
         # Our kernels visit every row, which counts where there are more than in the table's runs.
-        our_us += device.kernel_us(8 * (count + rows), "sort", count)[1]
-        our_us += 2 * max(written - terms.nbytes, 0) / device.bytes_per_us
+        # Torch's gradient of an embedding writes them all too.
+        untouched = 0 if kernel == "embedding" else max(written - terms.nbytes, 0)
+        our_us += (_ROW_BYTES * rows + 2 * untouched) / device.bytes_per_us
+        our_us += device.kernel_us(8 * count, "sort", count)[1]
         is_long = terms.is_cuda and count > _LONGEST_SHORT_SORT
         return Cost(stock_us, our_us, "long segment" if is_long else "segment")
 

@@ -19,20 +19,22 @@
 namespace fastops {
 namespace {
 
-struct Recording {
-  Signature signature;           // the exact one
-  std::optional<Replay> replay;  // unless it failed
+// A call that was taken over in the hope that it will come again.
+struct Known {
+  Signature signature;  // the exact one
+  bool is_recorded = false;
+  std::optional<Replay> replay;  // unless recording failed
 };
 
 // What is known of the calls that have one rough hash.
 struct Memory {
   // Whether they pay if each runs from Python, and if they are replayed.
   std::optional<bool> pays_from_python, pays_replayed;
-  std::vector<Recording> recordings;
+  std::vector<Known> calls;
 };
 
 // Beyond so many, sizes change too often for a recording to be used.
-constexpr size_t kMostRecordings = 8;
+constexpr size_t kMostKnown = 3;
 constexpr size_t kMostMemories = 1 << 14;
 // By the rough hash. A collision can cost time, but no result is wrong.
 thread_local std::unordered_map<size_t, Memory> memories;
@@ -94,24 +96,31 @@ class Gate final : public c10::OperatorKernel {
       return {};
     }
     Signature exact = exact_signature(context, arguments);
-    const auto found = std::ranges::find(memory.recordings, exact, &Recording::signature);
-    const bool is_new = found == memory.recordings.end();
-    if (!is_new && found->replay) {
-      return replay(*found->replay, arguments);
-    }
-    const bool will_replay = can_replay() && is_new && memory.recordings.size() < kMostRecordings;
-    std::optional<bool>& pays = will_replay ? memory.pays_replayed : memory.pays_from_python;
-    if (!pays.has_value()) {  // this call is not recorded, since the cost model runs ops too
-      IValue result = call_python(arguments, false, will_replay);
-      pays = !result.isNone();
+    const auto known = std::ranges::find(memory.calls, exact, &Known::signature);
+    if (known == memory.calls.end()) {
+      if (can_replay() && memory.calls.size() < kMostKnown) {
+        IValue result = judge(memory.pays_replayed, arguments, true);
+        memory.calls.push_back({std::move(exact)});  // unless that raised, and gave no verdict
+        return result;
+      }
+    } else if (known->replay) {
+      return replay(*known->replay, arguments);
+    } else if (!known->is_recorded) {  // only now, since at first the cost model ran ops too
+      Recorder recorder(arguments);
+      IValue result = call_python(arguments, true, true);
+      known->replay = recorder.finish(result);
+      known->is_recorded = true;
       return result;
     }
-    if (!will_replay) {
+    return judge(memory.pays_from_python, arguments, false);
+  }
+
+  IValue judge(std::optional<bool>& pays, Arguments arguments, bool will_replay) const {
+    if (pays.has_value()) {
       return *pays ? call_python(arguments, true, false) : IValue();
     }
-    Recorder recorder(arguments);
-    IValue result = call_python(arguments, true, true);
-    memory.recordings.push_back({std::move(exact), recorder.finish(result)});
+    IValue result = call_python(arguments, false, will_replay);
+    pays = !result.isNone();
     return result;
   }
 

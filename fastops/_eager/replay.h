@@ -142,11 +142,11 @@ class Recorder {
   }
 
   void end_step(const at::RecordFunction& call) {
-    // Python may act on an error or on a number, as from `item`, and so differ at the next call.
+    // Python may act on an error, or on a number from a tensor, and so differ at the next call.
     is_whole_ &= std::uncaught_exceptions() == exceptions_;
-    is_whole_ &= std::ranges::all_of(call.outputs(), &IValue::isTensor);
-    auto& outputs = replay_.steps_.back().outputs;
-    for_each_tensor(call.outputs(), [&](const at::Tensor& x) { outputs.push_back(add(x)); });
+    Replay::Step& step = replay_.steps_.back();
+    is_whole_ &= step.inputs.empty() || std::ranges::all_of(call.outputs(), &IValue::isTensor);
+    for_each_tensor(call.outputs(), [&](const at::Tensor& x) { step.outputs.push_back(add(x)); });
   }
 
   // Torch would only warn of an exception here, and the replay would lack a step.

@@ -106,9 +106,9 @@ def test_sizes_that_keep_changing_are_judged_by_pythons_time(monkeypatch):
         before = offers.taken()["softmax"]
         for rows in range(1030, 1070):
             torch.randn(rows, 64).softmax(1)
-        assert offers.taken()["softmax"] - before == 9
+        assert offers.taken()["softmax"] - before == 3
         torch.randn(1031, 64).softmax(1)
-        assert offers.taken()["softmax"] - before == 10
+        assert offers.taken()["softmax"] - before == 4
 
 
 def test_a_replay_takes_no_more_memory_and_keeps_none(device, forced):
