@@ -35,7 +35,7 @@ def _ask(child: Any) -> Any:
 
 def keep_freed_memory(largest: int) -> None:
     """In the processes of the first `run`, malloc then reuses blocks up to that size unfaulted."""
-    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(largest), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(largest), "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
 
 
 def run(tasks: Sequence[Prepare], jobs: int) -> Iterator[Any]:

@@ -32,7 +32,7 @@ def measure(
 ) -> Iterator[Result | None]:
     """None for a program that failed. If `is_cold`, each compiles with empty caches."""
     if is_eager:
-        # Or the heap's layout decides how much malloc trims, and equal code reads 0.7 to 1.2.
-        workers.keep_freed_memory(32 << 20)  # its own threshold settles there
+        # Or the heap's layout decides how many pages fault, and equal code reads 0.7 to 1.2.
+        workers.keep_freed_memory(1 << 30)
     tasks = [partial(_prepare, name, device, is_cold, is_eager) for name in names]
     return workers.run(tasks, jobs)
