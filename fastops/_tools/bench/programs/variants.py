@@ -105,7 +105,9 @@ class Variants:
             return torch.stack([t.detach().to(wide).norm() for t in tensors]).norm().item()
 
         def error(name: str) -> float:
-            results = self._run(name, tuple(t.clone() for t in batch))  # a step may edit them
+            # A step may edit its batch. One tensor that became two would have it compile again.
+            copies = {t: t.clone() for t in batch}
+            results = self._run(name, tuple(copies[t] for t in batch))
             return norm(itertools.starmap(torch.sub, zip(results, exact, strict=True)))
 
         return {name: error(name) / norm(exact) for name in self._steps}
