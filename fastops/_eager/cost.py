@@ -24,6 +24,7 @@ _LONGEST_SHORT_SORT = 1 << 16  # on a GPU, which takes more launches for a longe
 # The least that a GPU takes for each term of a row, where torch adds them one after another.
 _SERIAL_TERM_US = 0.38
 _ROW_BYTES = 64  # whose copy takes as long as to find and read where a row's terms begin
+_MERGING_BYTES = 32  # the same, to merge a reduced element with the one that was there
 _TABLE_THREADS = 2
 # From this release on, torch adds aligned slices on a GPU by vectors. An older table cannot tell
 # how quick that is.
@@ -108,6 +109,8 @@ def scatter(kernel: str, terms: Tensor, dim: int, index: Tensor, rows: int) -> E
         # Torch's gradient of an embedding writes them all too.
         untouched = 0 if kernel == "embedding" else max(written - terms.nbytes, 0)
         our_us += (_ROW_BYTES * rows + 2 * untouched) / device.bytes_per_us
+        if kernel == "scatter_reduce":
+            our_us += _MERGING_BYTES * written / terms.itemsize / device.bytes_per_us
         our_us += device.kernel_us(8 * count, "sort", count)[1]
         is_long = terms.is_cuda and count > _LONGEST_SHORT_SORT
         return Cost(stock_us, our_us, "long segment" if is_long else "segment")

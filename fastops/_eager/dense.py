@@ -18,9 +18,15 @@ from .takeover import Plan, are_floats, aten, axis_of, has_plain_strides, takes_
 _NORMS = {1: "p_norm_1", 2: "p_norm_2", math.inf: "p_norm_inf"}
 
 
+def _long_axis(x: Tensor, dim: int) -> int | None:
+    """The table has no axis of one element, for which torch has shortcuts."""
+    axis = axis_of(x, dim)
+    return None if axis is None or x.size(axis) == 1 else axis
+
+
 def _softmax(name: str, op: Any, x: Tensor, dim: int, half_to_float: bool) -> Plan | None:
     may_widen = x.is_cuda and x.dtype == torch.float16
-    if not are_floats(x) or (axis := axis_of(x, dim)) is None or half_to_float > may_widen:
+    if not are_floats(x) or (axis := _long_axis(x, dim)) is None or half_to_float > may_widen:
         return None
     dtype = torch.float32 if half_to_float else x.dtype
     estimate = cost.dense(name, x, [axis], 2, is_copied=True)
@@ -32,7 +38,7 @@ def _softmax_backward(
 ) -> Plan | None:
     narrows = grad.is_cuda and (grad.dtype, dtype) == (torch.float32, torch.float16)
     fits = are_floats(grad, output) and grad.shape == output.shape
-    if not (fits and (dtype == grad.dtype or narrows)) or (axis := axis_of(grad, dim)) is None:
+    if not (fits and (dtype == grad.dtype or narrows)) or (axis := _long_axis(grad, dim)) is None:
         return None
     estimate = cost.dense(name, grad, [axis], 3, is_copied=True)
     return Plan(
@@ -50,12 +56,12 @@ for _name, _op in {"softmax": softmax.SOFTMAX, "log_softmax": softmax.LOG_SOFTMA
 def _reduction(
     kernel: str, x: Tensor, dims: Sequence[int] | None, run: Callable[[list[int]], Tensor]
 ) -> Plan | None:
-    """Only over the layouts that the table has: neighbouring axes, or all but the channels."""
+    """Only over what the table has: several elements, on neighbouring axes or all but channels."""
     if not are_floats(x):
         return None
     found = {axis_of(x, dim) for dim in dims} if dims else {*range(x.dim())}
     axes = sorted(axis for axis in found if axis is not None)
-    if dims and len(axes) < len(dims):
+    if (dims and len(axes) < len(dims)) or all(x.size(axis) == 1 for axis in axes):
         return None
     is_one_run = axes[-1] - axes[0] < len(axes)
     is_known = x.is_contiguous() and (is_one_run or axes == [0, *range(2, x.dim())])

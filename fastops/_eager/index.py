@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.core.arguments import opmath_dtype
+from .._ops.core.arguments import HALF_DTYPES, opmath_dtype
 from .._ops.index import segment
 from .._ops.index.grouped import along
 from .._ops.index.segment import as_vector, resized
@@ -66,12 +66,20 @@ def _reduce(
 
 
 def _plan(
-    kernel: str, run: Any, base: Tensor, axis: int, index: Tensor, terms: Tensor, *rest: Any
+    kernel: str,
+    run: Any,
+    base: Tensor,
+    axis: int,
+    index: Tensor,
+    terms: Tensor,
+    *rest: Any,
+    copies: int = 0,
 ) -> Plan:
+    """Meanwhile `run` holds so many `copies` of `base`."""
     estimate = cost.scatter(kernel, terms, axis, index, base.size(axis))
-    # On a GPU such narrow terms are worth the sort's memory, where torch adds them in turn.
-    is_narrow = terms.is_cpu and terms.nbytes < _SORT_BYTES * index.numel()
-    return Plan(terms, estimate, partial(run, base, axis, index, terms, *rest), is_narrow)
+    # On a GPU even narrow terms are worth the sort's memory, where torch adds them in turn.
+    held = copies * base.nbytes + terms.is_cpu * _SORT_BYTES * index.numel()
+    return Plan(terms, estimate, partial(run, base, axis, index, terms, *rest), held > terms.nbytes)
 
 
 def _fits(base: Tensor, axis: int, terms: Tensor) -> bool:
@@ -109,7 +117,9 @@ def _scatter(
     arguments = base, axis, vector, terms, in_place
     if reduce == "sum" and include_self:
         return _plan("scatter_add", _add, *arguments)
-    return _plan("scatter_reduce", _reduce, *arguments, _REDUCTIONS[reduce], include_self)
+    widens = include_self and reduce == "mean" and base.dtype in HALF_DTYPES
+    options = _REDUCTIONS[reduce], include_self
+    return _plan("scatter_reduce", _reduce, *arguments, *options, copies=in_place + 3 * widens)
 
 
 def _repeated(index: Tensor, axis: int) -> Tensor | None:

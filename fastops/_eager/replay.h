@@ -137,7 +137,9 @@ class Recorder {
       inputs.push_back(number_of(x));
       return at::Tensor();
     });
-    const auto op = c10::Dispatcher::singleton().findSchema(*call.operator_name());
+    auto op = c10::Dispatcher::singleton().findSchema(*call.operator_name());
+    // A finaliser or a signal handler may run any op meanwhile. One that draws would be noticed.
+    is_whole_ &= !op->hasTag(at::Tag::nondeterministic_seeded);
     replay_.steps_.push_back({*op, std::move(arguments), std::move(inputs), {}, {}});
   }
 

@@ -37,7 +37,20 @@ void for_each_tensor(Arguments arguments, const Visit& visit) {
   }
 }
 
-// Appends `arguments`, with each size and stride through `round`. Returns whether they are plain.
+// Sizes and numbers that change a little at each step must not take every step to Python.
+struct LeadingBits {
+  uint64_t operator()(int64_t size) const {
+    return size & ~((std::bit_floor<uint64_t>(size | 4) >> 2) - 1);
+  }
+  // A round number, such as 1 or 2, may have a kernel of its own.
+  double operator()(double number) const {
+    constexpr uint64_t kLowBits = (uint64_t{1} << 50) - 1;
+    const auto bits = std::bit_cast<uint64_t>(number);
+    return std::bit_cast<double>(bits & kLowBits ? bits | kLowBits : bits);
+  }
+};
+
+// Appends `arguments`, with sizes, strides and doubles rounded. Returns whether they are plain.
 template <typename Round>
 bool describe(Arguments arguments, const Round& round, Signature& signature) {
   enum Tag { kTensor, kList, kInt, kBool, kDouble, kString, kNone };
@@ -62,7 +75,7 @@ bool describe(Arguments arguments, const Round& round, Signature& signature) {
     } else if (argument.isBool()) {
       add(kBool, argument.toBool());
     } else if (argument.isDouble()) {
-      add(kDouble, std::bit_cast<int64_t>(argument.toDouble()));
+      add(kDouble, std::bit_cast<int64_t>(round(argument.toDouble())));
     } else if (argument.isString()) {
       add(kString, argument.toStringRef().size());
       std::ranges::for_each(argument.toStringRef(), add);
@@ -77,8 +90,7 @@ bool describe(Arguments arguments, const Round& round, Signature& signature) {
 
 // It is the same for calls of nearly the same sizes. There is none if an argument is not plain.
 inline std::optional<size_t> rough_hash(Signature signature, Arguments arguments) {
-  const auto leading_bits = [](uint64_t n) { return n & ~((std::bit_floor(n | 4) >> 2) - 1); };
-  if (!describe(arguments, leading_bits, signature)) {
+  if (!describe(arguments, LeadingBits(), signature)) {
     return std::nullopt;
   }
   const auto* bytes = reinterpret_cast<const char*>(signature.data());

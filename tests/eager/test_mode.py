@@ -59,6 +59,23 @@ def test_rows_that_are_smaller_than_our_notes_on_them_are_left_to_torch():
         assert "fastops::_cross_entropy_stats" not in kernels_run(F.cross_entropy, x, index)
 
 
+def test_single_elements_and_few_terms_for_each_row_are_left_to_torch():
+    x, index = torch.randn(20_000, 64).bfloat16(), torch.randint(20_000, (20_000, 1)).expand(-1, 64)
+    with fastops.eager():
+        assert not kernels_run(x[None].norm, 2, 0)
+        assert not kernels_run(x.scatter_reduce, 0, index, x, "mean")
+        assert not kernels_run(x.clone().scatter_reduce_, 0, index, x, "amax")
+
+
+def test_a_verdict_covers_nearly_equal_numbers(monkeypatch):
+    asked, x = [], large()
+    monkeypatch.setattr(offers.cost, "reason_to_decline", lambda *args: asked.append(1) or "no")
+    with fastops.eager():
+        for step in range(10):
+            x.norm(2 + step / 100, 1)
+    assert len(asked) == 2  # for 2, and for the others
+
+
 def test_a_verdict_covers_calls_of_nearly_its_size(monkeypatch):
     asked = []
     monkeypatch.setattr(offers.cost, "reason_to_decline", lambda *args: asked.append(1))

@@ -100,6 +100,17 @@ def test_a_call_that_fell_back_to_torch_is_not_replayed(forced):
     assert taken["embedding_backward"] == 3
 
 
+def test_a_draw_that_interrupts_a_recording_is_not_replayed(forced, monkeypatch):
+    x, count = torch.randn(6, 5), offers.gate.load().count
+    with forced():
+        with monkeypatch.context() as patch:
+            patch.setattr(count, "default", lambda name: torch.rand(1))
+            x.softmax(0), x.softmax(0)
+        state = torch.get_rng_state()
+        x.softmax(0)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_sizes_that_keep_changing_are_judged_by_pythons_time(monkeypatch):
     monkeypatch.setattr(offers.cost, "reason_to_decline", lambda *args: None if args[2] else "no")
     with fastops.eager():
