@@ -145,8 +145,10 @@ _EVERYTHING = {
     ],
 )
 def test_the_trainer(device, tmp_path, name, settings, monkeypatch):
-    # A Trainer that compiles turns TF32 on, which must not reach later tests.
-    monkeypatch.setattr(torch.backends, "fp32_precision", torch.backends.fp32_precision)
+    # A Trainer that compiles turns TF32 on, which must not reach later tests. Dynamo then copies
+    # that setting to the matmuls' own.
+    for backend in (torch.backends, torch.backends.cuda.matmul):
+        monkeypatch.setattr(backend, "fp32_precision", backend.fp32_precision)
 
     def run(fuses):
         trainer = _trainer(device, tmp_path, name, fuses, **settings)
