@@ -133,6 +133,14 @@ _EVERYTHING = {
 }
 
 
+@pytest.fixture
+def _same_precision_afterwards():
+    """A Trainer that compiles turns TF32 on, and Dynamo copies that to the matmuls' own setting."""
+    before = torch.backends.fp32_precision, torch.backends.cuda.matmul.fp32_precision
+    yield
+    torch.backends.fp32_precision, torch.backends.cuda.matmul.fp32_precision = before
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -144,12 +152,8 @@ _EVERYTHING = {
         ("Llama", {"torch_compile": True, "bf16": True, "label_smoothing_factor": 0.1}),
     ],
 )
-def test_the_trainer(device, tmp_path, name, settings, monkeypatch):
-    # A Trainer that compiles turns TF32 on, which must not reach later tests. Dynamo then copies
-    # that setting to the matmuls' own.
-    for backend in (torch.backends, torch.backends.cuda.matmul):
-        monkeypatch.setattr(backend, "fp32_precision", backend.fp32_precision)
-
+@pytest.mark.usefixtures("_same_precision_afterwards")
+def test_the_trainer(device, tmp_path, name, settings):
     def run(fuses):
         trainer = _trainer(device, tmp_path, name, fuses, **settings)
         kernels = kernels_run(trainer.train)
