@@ -19,7 +19,8 @@ LEAST_BYTES = {"cpu": 128 << 10, "cuda": 4 << 20}
 # How many times its host time a call must save. The table's are of a tight loop, and between real
 # kernels Python finds the caches cold. A step on a GPU may wait for the host, and so gain nothing.
 _MARGINS = {"cpu": 3, "cuda": 10}
-_REPLAY_MARGIN = 2  # much of whose time torch's own call takes too
+# A replay needs less, since torch's own call takes much of the same host time.
+_REPLAY_MARGIN = 2
 _LONGEST_SHORT_SORT = 1 << 16  # on a GPU, which takes more launches for a longer one
 # The least that a GPU takes for each term of a row, where torch adds them one after another.
 _SERIAL_TERM_US = 0.38

@@ -23,9 +23,8 @@ def _build(library: Path) -> None:
     compiler, (libraries, *_) = cpp_extension.get_cxx_compiler(), cpp_extension.library_paths()
     options = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-L{libraries}"]
     options += ["-lc10", "-ltorch_cpu", "-ldl"]
-    options += (
-        [] if torch.version.debug else ["-DNDEBUG"]
-    )  # which changes a RecordFunction's fields
+    if not torch.version.debug:  # a RecordFunction must have the same fields as in torch's build
+        options.append("-DNDEBUG")
     options += [f"-isystem{path}" for path in cpp_extension.include_paths()]
     library.parent.mkdir(parents=True, exist_ok=True)
     # The ranks of one job may all build it at once, and none may load half a file.
