@@ -1,171 +1,102 @@
-// A gate stands in the dispatcher in place of one of torch's kernels. It offers each large call on
-// plain tensors to Python, or replays what Python did for one like it, and passes every other on.
-// In Python it would cost a small call several times as much as the call itself.
+// A gate stands in the dispatcher in front of an op's kernels. It offers each large call on plain
+// tensors, and passes every other on. It has the op's own C++ signature, since even to box the
+// arguments would cost a small call a fifth of its time.
+#include <ATen/Operators.h>
 #include <ATen/Parallel.h>
-#include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/util/ScopeExit.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/cross_entropy_loss_compositeimplicitautograd_dispatch.h>
 #include <c10/util/Synchronized.h>
 #include <torch/library.h>
 
-#include <atomic>
 #include <list>
-#include <unordered_map>
 
 #include "launch.h"
-#include "replay.h"
-#include "signature.h"
+#include "offer.h"
 
 namespace fastops {
 namespace {
 
-// A call that was taken over in the hope that it will come again.
-struct Known {
-  Signature signature;  // the exact one
-  bool is_recorded = false;
-  std::optional<Replay> replay;  // unless recording failed
-};
-
-// What is known of the calls that have one rough hash.
-struct Memory {
-  // Whether they pay if each runs from Python, and if they are replayed.
-  std::optional<bool> pays_from_python, pays_replayed;
-  std::vector<Known> calls;
-};
-
-// Beyond so many, sizes change too often for a recording to be used.
-constexpr size_t kMostKnown = 3;
-constexpr size_t kMostMemories = 1 << 14;
-// By the rough hash. A collision can cost time, but no result is wrong.
-thread_local std::unordered_map<size_t, Memory> memories;
-// It is part of each signature, so that a new one voids the memories of all threads.
-std::atomic<int64_t> generation;
-// While a call is taken over, the ops that it runs are torch's.
-thread_local bool is_taken_over = false;
-
-class Gate final : public c10::OperatorKernel {
+// The bytes of a call's largest tensor. The first counts only by the rows that an index can name.
+class Size {
  public:
-  Gate(c10::SafeKernelFunction original, c10::OperatorHandle offer, bool is_composite,
-       size_t least_bytes, bool remembers)
-      : original_(std::move(original)),
-        offer_(offer),
-        is_composite_(is_composite),
-        least_bytes_(least_bytes),
-        remembers_(remembers) {}
+  void add(const at::Tensor& x) {
+    if (!x.defined() || !is_plain(x.key_set())) {
+      return;
+    }
+    const int64_t bytes = x.numel() * x.itemsize();
+    if (!first_) {
+      first_ = bytes;
+      rows_ = x.dim() ? x.size(0) : 0;
+      return;
+    }
+    others_ = std::max(others_, bytes);
+    if (x.numel() < rows_ && (x.scalar_type() == at::kLong || x.scalar_type() == at::kInt)) {
+      first_ = *first_ / std::exchange(rows_, 0) * x.numel();
+    }
+  }
 
-  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, c10::Stack* stack) {
-    const size_t count = op.schema().arguments().size();
-    const auto arguments = torch::jit::last(*stack, count);
+  void add(const c10::List<std::optional<at::Tensor>>& indices) {
+    for (const std::optional<at::Tensor> index : indices) {
+      add(index.value_or(at::Tensor()));
+    }
+  }
+
+  void add(const auto&) {}
+
+  int64_t bytes() const { return std::max(first_.value_or(0), others_); }
+
+ private:
+  std::optional<int64_t> first_;
+  int64_t rows_ = 0, others_ = 0;
+};
+
+struct Settings {
+  c10::OperatorHandle python;  // the op that offers a call to Python
+  int64_t least_cpu_bytes, least_cuda_bytes;
+  bool remembers;
+};
+
+template <typename Op, typename = typename Op::schema>
+class Gate;
+
+template <typename Op, typename Result, typename... Args>
+class Gate<Op, Result(Args...)> {
+  static constexpr bool kIsComposite = std::is_same_v<Op, at::_ops::cross_entropy_loss>;
+
+ public:
+  // BackendSelect is the last key before a device's own, and none of these ops uses it.
+  static constexpr DispatchKey kKey =
+      kIsComposite ? DispatchKey::CompositeImplicitAutograd : DispatchKey::BackendSelect;
+
+  // They outlive the registration, since another thread may close the gate during a call.
+  static inline std::optional<Settings> settings;
+
+  static Result call(DispatchKeySet keys, Args... args) {
     // A worker must not wait for the GIL, which the thread that waits for it may hold.
-    if (!is_large(arguments) || is_taken_over || !is_plain(keys) || at::in_parallel_region()) {
-      return original_.callBoxed(op, keys, stack);
+    if (is_plain(keys) && is_large(keys, args...) && !is_taken_over && !at::in_parallel_region()) {
+      const Offer offer(settings->python, kIsComposite, settings->remembers);
+      if (IValue result = offer(std::array{IValue(args)...}); !result.isNone()) {
+        if constexpr (std::is_reference_v<Result>) {
+          return std::get<0>(std::tie(args...));
+        } else {
+          return std::move(result).toTensor();
+        }
+      }
     }
-    // Another thread may close the gate while Python has the call.
-    const auto self = c10::intrusive_ptr<Gate>::reclaim_copy(this);
-    IValue result = offer(arguments);
-    if (result.isNone()) {
-      return original_.callBoxed(op, keys, stack);
+    if constexpr (kIsComposite) {
+      return at::compositeimplicitautograd::cross_entropy_loss_symint(args...);
+    } else {
+      return Op::redispatch(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kKey), args...);
     }
-    torch::jit::drop(*stack, count);
-    stack->push_back(std::move(result));
   }
 
  private:
-  bool is_large(Arguments arguments) const {
-    bool is_found = false;
-    for_each_tensor(arguments, [&](const at::Tensor& x) {
-      is_found |= x.defined() && is_plain(x.key_set()) && x.numel() * x.itemsize() >= least_bytes_;
-    });
-    return is_found;
+  static bool is_large(DispatchKeySet keys, const Args&... args) {
+    Size size;
+    (size.add(args), ...);
+    const bool on_gpu = keys.has_backend(c10::BackendComponent::CUDABit);
+    return size.bytes() >= (on_gpu ? settings->least_cuda_bytes : settings->least_cpu_bytes);
   }
-
-  // None leaves the call to torch.
-  IValue offer(Arguments arguments) {
-    // The hash of an op is its address, and so tells it from every other.
-    const Signature context{static_cast<int64_t>(std::hash<c10::OperatorHandle>()(offer_)),
-                            generation.load(), c10::GradMode::is_enabled()};
-    const std::optional<size_t> rough = rough_hash(context, arguments);
-    if (!rough || !remembers_) {
-      return rough ? call_python(arguments, false, can_replay()) : IValue();
-    }
-    if (memories.size() >= kMostMemories) {
-      memories.clear();
-    }
-    Memory& memory = memories[*rough];
-    if (memory.pays_replayed == false) {
-      return {};
-    }
-    Signature exact = exact_signature(context, arguments);
-    const auto known = std::ranges::find(memory.calls, exact, &Known::signature);
-    if (known == memory.calls.end()) {
-      if (can_replay() && memory.calls.size() < kMostKnown) {
-        IValue result = judge(memory.pays_replayed, arguments, true);
-        memory.calls.push_back({std::move(exact)});  // unless that raised, and gave no verdict
-        return result;
-      }
-    } else if (known->replay) {
-      return replay(*known->replay, arguments);
-    } else if (!known->is_recorded) {  // only now, since at first the cost model ran ops too
-      Recorder recorder(arguments);
-      IValue result = call_python(arguments, true, true);
-      known->replay = recorder.finish(result);
-      known->is_recorded = true;
-      return result;
-    }
-    return judge(memory.pays_from_python, arguments, false);
-  }
-
-  IValue judge(std::optional<bool>& pays, Arguments arguments, bool will_replay) const {
-    if (pays.has_value()) {
-      return *pays ? call_python(arguments, true, false) : IValue();
-    }
-    IValue result = call_python(arguments, false, will_replay);
-    pays = !result.isNone();
-    return result;
-  }
-
-  // A composite op makes an autograd node in Python, which no replay could.
-  bool can_replay() const { return !is_composite_; }
-
-  IValue call_python(Arguments arguments, bool pays, bool will_replay) const {
-    c10::Stack stack{pays, will_replay};
-    stack.insert(stack.end(), arguments.begin(), arguments.end());
-    return taking_over([&] {
-      offer_.callBoxedForDispatchKey(DispatchKey::CPU, stack);
-      return std::move(stack.back());
-    });
-  }
-
-  IValue replay(const Replay& replay, Arguments arguments) const {
-    try {
-      return taking_over([&] { return replay.run(arguments); });
-    } catch (const std::out_of_range&) {  // a CPU kernel checks its indices before it writes
-      return {};
-    }
-  }
-
-  template <typename Run>
-  IValue taking_over(const Run& run) const {
-    using Functions = at::impl::PythonTorchFunctionTLS;
-    const auto restore = c10::make_scope_exit([before = Functions::get_disabled_state()] {
-      Functions::set_disabled_state(before);
-      is_taken_over = false;
-    });
-    Functions::set_disabled_state(at::impl::ALL_DISABLED);
-    is_taken_over = true;
-    // Autograd and autocast have dealt with the call already, unless the op is made of others.
-    const c10::impl::ExcludeDispatchKeyGuard below(
-        is_composite_
-            ? DispatchKeySet()
-            : c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-    return run();
-  }
-
-  const c10::SafeKernelFunction original_;
-  const c10::OperatorHandle offer_;
-  const bool is_composite_;
-  const size_t least_bytes_;
-  const bool remembers_;
 };
 
 // Never destroyed, since other threads may still run ops while the process exits.
@@ -176,20 +107,41 @@ struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
-void open(const std::string& name, const std::string& overload, const std::string& offer,
-          const std::string& key_name, int64_t least_bytes, bool remembers) {
-  auto& dispatcher = c10::Dispatcher::singleton();
-  const auto op = dispatcher.findSchemaOrThrow(name.c_str(), overload.c_str());
-  const DispatchKey key = c10::parseDispatchKey(key_name);
-  const bool is_composite = key == DispatchKey::CompositeImplicitAutograd;
-  auto gate = std::make_unique<Gate>(
-      op.getComputedKernelForDispatchKey(is_composite ? DispatchKey::CPU : key),
-      dispatcher.findSchemaOrThrow(offer.c_str(), ""), is_composite, least_bytes, remembers);
+template <typename Op>
+bool open_if_named(const c10::OperatorName& name, const Settings& settings) {
+  if (name.name != Op::name || name.overload_name != Op::overload_name) {
+    return false;
+  }
+  Gate<Op>::settings = settings;
   Silence silence;
   const c10::WarningUtils::WarningHandlerGuard quietly(&silence);
-  registrations.emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__)
-      .impl(c10::toString(op.operator_name()).c_str(),
-            torch::CppFunction::makeFromBoxedFunctor(std::move(gate)));
+  registrations.emplace_back(torch::Library::IMPL, "aten", Gate<Op>::kKey, __FILE__, __LINE__)
+      .impl(c10::toString(name).c_str(), TORCH_FN(Gate<Op>::call));
+  return true;
+}
+
+template <typename... Ops>
+void open_among(const c10::OperatorName& name, const Settings& settings) {
+  TORCH_CHECK((open_if_named<Ops>(name, settings) || ...), name, " has no gate");
+}
+
+void open(const std::string& name, const std::string& overload, const std::string& offer,
+          int64_t least_cpu_bytes, int64_t least_cuda_bytes, bool remembers) {
+  using namespace at::_ops;
+  const auto python = c10::Dispatcher::singleton().findSchemaOrThrow(offer.c_str(), "");
+  open_among<_softmax, _softmax_backward_data, _log_softmax, _log_softmax_backward_data, logsumexp,
+             linalg_vector_norm, sum_dim_IntList, add_Tensor, index_add, index_add_, scatter_add,
+             scatter_add_, scatter_reduce_two, scatter_reduce__two, _index_put_impl_,
+             embedding_dense_backward, index_select, gather, index_Tensor, cross_entropy_loss>(
+      {name, overload}, {python, least_cpu_bytes, least_cuda_bytes, remembers});
+}
+
+int64_t bytes_of(at::TensorList tensors) {
+  Size size;
+  for (const at::Tensor& x : tensors) {
+    size.add(x);
+  }
+  return size.bytes();
 }
 
 void close_all() {
@@ -223,6 +175,7 @@ c10::Dict<std::string, int64_t> counts() {
 
 TORCH_LIBRARY(fastops_gate, m) {
   m.def("open", &open);
+  m.def("bytes_of", &bytes_of);
   m.def("close_all", &close_all);
   m.def("forget", &forget);
   m.def("launch", &launch);

@@ -1,7 +1,7 @@
 """Builds and loads gate.cpp.
 
-Only torch's unstable C++ interface can call a kernel that has been replaced. So unlike the
-kernels, the gate is compiled for the torch that runs it, once, when eager mode is first used.
+Only torch's unstable C++ interface can redispatch and record ops. So unlike the kernels, the gate
+is compiled for the torch that runs it, once, when eager mode is first used.
 """
 
 import functools

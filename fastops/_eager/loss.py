@@ -99,7 +99,7 @@ class _CrossEntropy(torch.autograd.Function):
         return result, None, None, None
 
 
-@takes_over(aten.cross_entropy_loss.default, "cross_entropy", is_composite=True)
+@takes_over(aten.cross_entropy_loss.default, "cross_entropy")
 def _cross_entropy(
     x: Tensor,
     target: Tensor,

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -49,9 +50,9 @@ def _reason_to_decline(
         return reasons.NO_KERNELS
     if switches.is_forced(takeover.switch):
         return None
-    sizes = (t.nbytes for t in _compat.pytree.tree_leaves(args) if isinstance(t, Tensor))
-    if max(sizes) < cost.LEAST_BYTES[x.device.type]:  # which only an observer is offered
-        return reasons.TOO_SMALL
+    tensors = [t for t in _compat.pytree.tree_leaves(args) if isinstance(t, Tensor)]
+    if gate.load().bytes_of(tensors) < cost.LEAST_BYTES[x.device.type]:
+        return reasons.TOO_SMALL  # which only an observer is offered
     if plan.needs_more_memory:
         return reasons.RAISES_PEAK
     return cost.reason_to_decline(plan.estimate, x, will_replay)
@@ -116,17 +117,15 @@ def forget() -> None:
 
 @functools.cache
 def _gates() -> list[tuple[Any, ...]]:
-    gates = []
     devices = ["cpu", "cuda"] if torch.backends.cuda.is_built() else ["cpu"]
     measured = [*filter(cost.is_measured, devices)]
+    least_bytes = [cost.LEAST_BYTES[d] if d in measured else sys.maxsize for d in ("cpu", "cuda")]
+    gates = []
     for takeover, offer in zip(TAKEOVERS, _OFFERS, strict=True):
         sees_all = bool(_observers) or switches.is_forced(takeover.switch)
         # Where nothing can be taken over, not even a gate is in the way.
-        keys = {d.upper(): cost.LEAST_BYTES[d] for d in measured}
-        keys = {d.upper(): 0 for d in devices} if sees_all else keys
-        if takeover.is_composite and keys:
-            keys = {"CompositeImplicitAutograd": min(keys.values())}
-        name, _, overload = takeover.op.name().partition(".")
-        for key, size in keys.items() if switches.is_enabled(takeover.switch) else ():
-            gates.append((name, overload, offer, key, size, not _observers))
+        if switches.is_enabled(takeover.switch) and (sees_all or measured):
+            name, _, overload = takeover.op.name().partition(".")
+            sizes = (0, 0) if sees_all else least_bytes
+            gates.append((name, overload, offer, *sizes, not _observers))
     return gates

@@ -34,17 +34,16 @@ class Takeover(NamedTuple):
     switch: str  # as `fastops.disable` takes it
     name: str
     plan: Planner
-    is_composite: bool  # it runs above autograd
 
 
 TAKEOVERS: list[Takeover] = []
 
 
-def takes_over(
-    op: Any, switch: str, name: str = "", is_composite: bool = False
-) -> Callable[[Planner], Planner]:
+def takes_over(op: Any, switch: str, name: str = "") -> Callable[[Planner], Planner]:
+    """`op` must also be in the list in gate.cpp."""
+
     def register(plan: Planner) -> Planner:
-        TAKEOVERS.append(Takeover(op, switch, name or switch, plan, is_composite))
+        TAKEOVERS.append(Takeover(op, switch, name or switch, plan))
         return plan
 
     return register

@@ -52,6 +52,24 @@ def test_a_few_rows_of_a_large_table_are_left_to_torch():
         assert not kernels_run(table.index_add_, 0, index, torch.ones(1024, 64))
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda table, index: table[index],
+        lambda table, index: table.index_select(0, index.int()),
+        lambda table, index: table.index_put_((index,), torch.ones(len(index), 64), True),
+    ],
+)
+def test_a_table_counts_only_by_the_rows_that_are_indexed(call, monkeypatch):
+    asked, table = [], torch.zeros(4096, 64)
+    monkeypatch.setattr(offers.cost, "reason_to_decline", lambda *args: asked.append(1) or "no")
+    with fastops.eager():
+        call(table, torch.arange(511))
+        assert not asked
+        call(table, torch.arange(512))
+        assert asked
+
+
 def test_rows_that_are_smaller_than_our_notes_on_them_are_left_to_torch():
     x, index = torch.randn(200_000, 4).bfloat16(), torch.randint(4, (200_000,))
     with fastops.eager():

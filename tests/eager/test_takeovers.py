@@ -160,18 +160,28 @@ def test_tracing_sees_torchs_ops(forced):
 
     def graphs():
         exported = torch.export.export(Model(), (x,))
-        traced = make_fx(lambda x: with_gradient(everything, x))(x)
-        return (
-            exported.graph_module.code,
-            exported.run_decompositions({}).graph_module.code,
-            traced.code,
-        )
+        modules = [exported.graph_module, exported.run_decompositions({}).graph_module]
+        for mode in ("real", "symbolic"):
+            modules.append(make_fx(lambda x: with_gradient(everything, x), tracing_mode=mode)(x))
+        return [module.print_readable(False, include_stride=True) for module in modules]
 
     x = torch.randn(6, 5)
     expected = graphs()
     with forced():
         assert graphs() == expected
         assert_close(with_gradient(torch.compile(everything), x), with_gradient(everything, x))
+
+
+def test_other_layouts_and_devices_reach_their_own_kernels(forced):
+    def results():
+        sparse, nested = x.to_sparse(), torch.nested.as_nested_tensor([x, x[:2]])
+        gathered = sparse.index_select(0, _index(x)) + sparse
+        return gathered, nested.softmax(2).unbind(), with_gradient(everything, x.to("meta"))
+
+    x = torch.randn(6, 5)
+    expected = results()
+    with forced():
+        assert_close(results(), expected)
 
 
 def test_threads(device, forced):
