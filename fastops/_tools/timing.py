@@ -19,6 +19,8 @@ Switch = Callable[[str], object]  # readies the process for a variant's turn, an
 
 _ROUNDS = 9
 _SECONDS_PER_TURN = 0.02
+# The first calls of a turn find the caches full of the last variant's data, or of the switch's.
+_COLD_CALLS = 2
 
 
 def _take_turns(
@@ -70,8 +72,7 @@ def wall_rounds(
         # The allocator needs some calls to settle on memory that is already mapped.
         settled = min(timed(call) for _ in range(10))
         count = min(max(3, math.ceil(_SECONDS_PER_TURN * 1e6 / settled)), 1000)
-        # The first calls of a turn find the caches full of the last variant's data.
-        return lambda: [timed(call) for _ in range(count + 2)][2:]
+        return lambda: [timed(call) for _ in range(_COLD_CALLS + count)][_COLD_CALLS:]
 
     return _take_turns({name: turn(calls[0]) for name, calls in variants.items()}, switch)
 
@@ -88,7 +89,14 @@ def queued_times(
 
         return [turn]
 
-    rounds = wall_rounds({name: repeated(call) for name, call in variants.items()}, True, 1, switch)
+    def settle(name: str) -> None:
+        if switch:
+            switch(name)
+            for _ in range(_COLD_CALLS):
+                variants[name]()
+            torch.cuda.synchronize()
+
+    rounds = wall_rounds({name: repeated(call) for name, call in variants.items()}, True, 1, settle)
     return {name: time / calls for name, time in medians(rounds).items()}
 
 

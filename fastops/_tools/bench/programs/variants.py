@@ -155,6 +155,10 @@ class EagerVariants(Variants):
     def _switch(self, name: str) -> None:
         eager(name == self.sides[1])
 
+    def _stream(self, name: str, shared: Iterator[Any] | None = None) -> Callable[[], object]:
+        # Of sizes that keep changing only the first few are replayed, so they are not typical.
+        return super()._stream(name, shared or itertools.cycle(reversed(self._work.batches)))
+
     def _run(self, name: str, batch: tuple[Any, ...]) -> list[Tensor]:
         self._switch(name)
         return super()._run(name, batch)
