@@ -22,6 +22,7 @@ DEFERRED = {
     "current_graph_task": "torch:_C._current_graph_task_id",
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",
+    "dispatch_table": "torch:_C._dispatch_dump_table",
     "dynamo_cache_entries": "torch._dynamo.eval_frame:_debug_get_cache_entry_list",
     "dynamo_config": "torch._dynamo.config",
     "dynamo_input_codes": "torch._dynamo.convert_frame:input_codes",
@@ -131,6 +132,11 @@ def traces_a_subgraph() -> bool:
 
 def schema_of(op: Any) -> str:
     return str(op._schema)
+
+
+def kernel_origins(op: Any) -> dict[str, str]:
+    """For each dispatch key, a line that names the file which registered its kernel."""
+    return dict(line.split(": ", 1) for line in _deferred("dispatch_table")(op.name()).splitlines())
 
 
 def is_in_backward() -> bool:

@@ -5,50 +5,17 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/cross_entropy_loss_compositeimplicitautograd_dispatch.h>
-#include <c10/util/Synchronized.h>
+#include <pthread.h>
 #include <torch/library.h>
 
 #include <list>
 
 #include "launch.h"
 #include "offer.h"
+#include "size.h"
 
 namespace fastops {
 namespace {
-
-// The bytes of a call's largest tensor. The first counts only by the rows that an index can name.
-class Size {
- public:
-  void add(const at::Tensor& x) {
-    if (!x.defined() || !is_plain(x.key_set())) {
-      return;
-    }
-    const int64_t bytes = x.numel() * x.itemsize();
-    if (!first_) {
-      first_ = bytes;
-      rows_ = x.dim() ? x.size(0) : 0;
-      return;
-    }
-    others_ = std::max(others_, bytes);
-    if (x.numel() < rows_ && (x.scalar_type() == at::kLong || x.scalar_type() == at::kInt)) {
-      first_ = *first_ / std::exchange(rows_, 0) * x.numel();
-    }
-  }
-
-  void add(const c10::List<std::optional<at::Tensor>>& indices) {
-    for (const std::optional<at::Tensor> index : indices) {
-      add(index.value_or(at::Tensor()));
-    }
-  }
-
-  void add(const auto&) {}
-
-  int64_t bytes() const { return std::max(first_.value_or(0), others_); }
-
- private:
-  std::optional<int64_t> first_;
-  int64_t rows_ = 0, others_ = 0;
-};
 
 struct Settings {
   c10::OperatorHandle python;  // the op that offers a call to Python
@@ -72,10 +39,15 @@ class Gate<Op, Result(Args...)> {
   static inline std::optional<Settings> settings;
 
   static Result call(DispatchKeySet keys, Args... args) {
+    Size size;
+    (size.add(args), ...);
+    const bool on_gpu = keys.has_backend(c10::BackendComponent::CUDABit);
+    const int64_t least_bytes = on_gpu ? settings->least_cuda_bytes : settings->least_cpu_bytes;
     // A worker must not wait for the GIL, which the thread that waits for it may hold.
-    if (is_plain(keys) && is_large(keys, args...) && !is_taken_over && !at::in_parallel_region()) {
+    if (size.bytes() >= least_bytes && is_plain(keys) && !is_taken_over &&
+        !at::in_parallel_region()) {
       const Offer offer(settings->python, kIsComposite, settings->remembers);
-      if (IValue result = offer(std::array{IValue(args)...}); !result.isNone()) {
+      if (IValue result = offer(std::array{IValue(args)...}, size.bytes()); !result.isNone()) {
         if constexpr (std::is_reference_v<Result>) {
           return std::get<0>(std::tie(args...));
         } else {
@@ -88,14 +60,6 @@ class Gate<Op, Result(Args...)> {
     } else {
       return Op::redispatch(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kKey), args...);
     }
-  }
-
- private:
-  static bool is_large(DispatchKeySet keys, const Args&... args) {
-    Size size;
-    (size.add(args), ...);
-    const bool on_gpu = keys.has_backend(c10::BackendComponent::CUDABit);
-    return size.bytes() >= (on_gpu ? settings->least_cuda_bytes : settings->least_cpu_bytes);
   }
 };
 
@@ -136,20 +100,12 @@ void open(const std::string& name, const std::string& overload, const std::strin
       {name, overload}, {python, least_cpu_bytes, least_cuda_bytes, remembers});
 }
 
-int64_t bytes_of(at::TensorList tensors) {
-  Size size;
-  for (const at::Tensor& x : tensors) {
-    size.add(x);
-  }
-  return size.bytes();
-}
-
 void close_all() {
   registrations.clear();
 }
 
 void forget() {
-  ++generation;
+  with_memory(&Memory::clear);
 }
 
 void abandon_recording() {
@@ -157,15 +113,17 @@ void abandon_recording() {
 }
 
 // The calls that were taken over, by name. Counting is an op, so that replays count too.
-auto& taken = *new c10::Synchronized<std::unordered_map<std::string, int64_t>>();
+auto& taken = *new std::unordered_map<std::string, int64_t>();
 
 void count(const std::string& name) {
-  taken.withLock([&](auto& counts) { ++counts[name]; });
+  const std::lock_guard locked(memory_lock);
+  ++taken[name];
 }
 
 c10::Dict<std::string, int64_t> counts() {
+  const std::lock_guard locked(memory_lock);
   c10::Dict<std::string, int64_t> copy;
-  for (const auto& [name, calls] : taken.withLock([](const auto& counts) { return counts; })) {
+  for (const auto& [name, calls] : taken) {
     copy.insert(name, calls);
   }
   return copy;
@@ -174,8 +132,10 @@ c10::Dict<std::string, int64_t> counts() {
 }  // namespace
 
 TORCH_LIBRARY(fastops_gate, m) {
+  // A DataLoader's worker must not inherit the lock from a thread that it does not have.
+  const auto unlock = [] { memory_lock.unlock(); };
+  pthread_atfork([] { memory_lock.lock(); }, unlock, unlock);
   m.def("open", &open);
-  m.def("bytes_of", &bytes_of);
   m.def("close_all", &close_all);
   m.def("forget", &forget);
   m.def("launch", &launch);

@@ -11,10 +11,28 @@
 
 namespace fastops {
 
-// Declared here, since the gate is built without CUDA's headers.
-using cuLaunchKernel_t = int(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                             unsigned block_x, unsigned block_y, unsigned block_z,
-                             unsigned shared_bytes, void* stream, void** parameters, void** extra);
+// The gate is built without CUDA's headers, so `args` must have the types that the driver expects.
+template <const char* kName, typename... Args>
+void call_driver(Args... args) {
+  static const auto function =
+      reinterpret_cast<int (*)(Args...)>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), kName));
+  const int error = function(args...);
+  TORCH_CHECK(error == 0, "fastops: ", kName, " failed with CUDA driver error ", error);
+}
+
+// A thread that has not yet called CUDA's runtime has no context.
+inline void ensure_context(int ordinal) {
+  static constexpr char kGet[] = "cuCtxGetCurrent", kDevice[] = "cuDeviceGet",
+                        kRetain[] = "cuDevicePrimaryCtxRetain", kSet[] = "cuCtxSetCurrent";
+  void* context = nullptr;
+  call_driver<kGet>(&context);
+  if (!context) {
+    int device = 0;
+    call_driver<kDevice>(&device, ordinal);
+    call_driver<kRetain>(&context, device);
+    call_driver<kSet>(context);
+  }
+}
 
 // `words` has the bits of each parameter. The tensors' addresses go to the `places` in it.
 inline void launch(const std::string& label, int64_t function, int64_t programs, int64_t threads,
@@ -23,8 +41,6 @@ inline void launch(const std::string& label, int64_t function, int64_t programs,
   if (Recorder::current) {
     return;  // Triton has just made this launch
   }
-  static const auto launch_kernel = reinterpret_cast<cuLaunchKernel_t*>(
-      dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuLaunchKernel"));
   RECORD_FUNCTION(label.c_str(), Arguments());
   for (size_t i = 0; i < places.size(); ++i) {
     words[places[i]] = reinterpret_cast<intptr_t>(tensors[i].data_ptr());
@@ -38,9 +54,11 @@ inline void launch(const std::string& label, int64_t function, int64_t programs,
   const c10::Device device = tensors.front().device();
   const c10::DeviceGuard on_device(device);
   void* stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
-  const int error = launch_kernel(reinterpret_cast<void*>(function), programs, 1, 1, threads, 1, 1,
-                                  shared_bytes, stream, parameters.data(), nullptr);
-  TORCH_CHECK(error == 0, label, ": the launch failed with CUDA driver error ", error);
+  ensure_context(device.index());
+  static constexpr char kLaunch[] = "cuLaunchKernel";
+  call_driver<kLaunch>(reinterpret_cast<void*>(function), unsigned(programs), 1u, 1u,
+                       unsigned(threads), 1u, 1u, unsigned(shared_bytes), stream, parameters.data(),
+                       static_cast<void**>(nullptr));
 }
 
 }  // namespace fastops

@@ -5,35 +5,24 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
 
-#include <atomic>
-#include <unordered_map>
+#include <functional>
+#include <mutex>
 
-#include "replay.h"
-#include "signature.h"
+#include "memory.h"
 
 namespace fastops {
 
-// A call that was taken over in the hope that it will come again.
-struct Known {
-  Signature signature;  // the exact one
-  bool is_recorded = false;
-  std::optional<Replay> replay;  // unless recording failed
-};
+// All threads share it, since a server may start one for each request. Like the lock, it is never
+// destroyed.
+inline Memory& shared_memory = *new Memory;
+inline std::mutex& memory_lock = *new std::mutex;
 
-// What is known of the calls that have one rough hash.
-struct Memory {
-  // Whether they pay if each runs from Python, and if they are replayed.
-  std::optional<bool> pays_from_python, pays_replayed;
-  std::vector<Known> calls;
-};
+template <typename Method, typename... Args>
+auto with_memory(Method method, Args&&... args) {
+  const std::lock_guard locked(memory_lock);
+  return std::invoke(method, shared_memory, std::forward<Args>(args)...);
+}
 
-// Beyond so many, sizes change too often for a recording to be used.
-constexpr size_t kMostKnown = 3;
-constexpr size_t kMostMemories = 1 << 14;
-// By the rough hash. A collision can cost time, but no result is wrong.
-inline thread_local std::unordered_map<size_t, Memory> memories;
-// It is part of each signature, so that a new one voids the memories of all threads.
-inline std::atomic<int64_t> generation;
 // While a call is taken over, the ops that it runs are torch's.
 inline thread_local bool is_taken_over = false;
 
@@ -43,57 +32,48 @@ class Offer {
       : python_(python), is_composite_(is_composite), remembers_(remembers) {}
 
   // None leaves the call to torch.
-  IValue operator()(Arguments arguments) const {
+  IValue operator()(Arguments arguments, int64_t bytes) const {
     // The hash of an op is its address, and so tells it from every other.
     const Signature context{static_cast<int64_t>(std::hash<c10::OperatorHandle>()(python_)),
-                            generation.load(), c10::GradMode::is_enabled()};
-    const std::optional<size_t> rough = rough_hash(context, arguments);
-    if (!rough || !remembers_) {
-      return rough ? call_python(arguments, false, can_replay()) : IValue();
-    }
-    if (memories.size() >= kMostMemories) {
-      memories.clear();
-    }
-    Memory& memory = memories[*rough];
-    if (memory.pays_replayed == false) {
+                            c10::GradMode::is_enabled()};
+    const std::optional<size_t> rough_hash = hash_of(context, arguments, LeadingBits());
+    if (!rough_hash) {
       return {};
     }
-    Signature exact = exact_signature(context, arguments);
-    const auto known = std::ranges::find(memory.calls, exact, &Known::signature);
-    if (known == memory.calls.end()) {
-      if (can_replay() && memory.calls.size() < kMostKnown) {
-        IValue result = judge(memory.pays_replayed, arguments, true);
-        memory.calls.push_back({std::move(exact)});  // unless that raised, and gave no verdict
-        return result;
-      }
-    } else if (known->replay) {
-      return replay(*known->replay, arguments);
-    } else if (!known->is_recorded) {  // only now, since at first the cost model ran ops too
-      Recorder recorder(arguments);
-      IValue result = call_python(arguments, true, true);
-      known->replay = recorder.finish(result);
-      known->is_recorded = true;
-      return result;
-    }
-    return judge(memory.pays_from_python, arguments, false);
+    // A composite op makes an autograd node in Python, which no replay could.
+    const Call call{context, arguments, *rough_hash, bytes, !is_composite_};
+    return remembers_ ? follow(with_memory(&Memory::advise, call), call)
+                      : call_python(call, false, call.can_replay);
   }
 
  private:
-  IValue judge(std::optional<bool>& pays, Arguments arguments, bool will_replay) const {
-    if (pays.has_value()) {
-      return *pays ? call_python(arguments, true, false) : IValue();
+  IValue follow(const Advice& advice, const Call& call) const {
+    switch (advice.action) {
+      case Action::kJudge:
+      case Action::kJudgeAsReplay: {
+        const bool as_replay = advice.action == Action::kJudgeAsReplay;
+        IValue result = call_python(call, false, as_replay);
+        with_memory(&Memory::note_verdict, call, as_replay, !result.isNone());
+        return result;
+      }
+      case Action::kRun:
+        return call_python(call, true, false);
+      case Action::kRecord: {
+        Recorder recorder(call.arguments);
+        IValue result = call_python(call, true, true);
+        with_memory(&Memory::note_recording, call, recorder.finish(result));
+        return result;
+      }
+      case Action::kReplay:
+        return replay(*advice.replay, call.arguments);
+      default:
+        return {};
     }
-    IValue result = call_python(arguments, false, will_replay);
-    pays = !result.isNone();
-    return result;
   }
 
-  // A composite op makes an autograd node in Python, which no replay could.
-  bool can_replay() const { return !is_composite_; }
-
-  IValue call_python(Arguments arguments, bool pays, bool will_replay) const {
-    c10::Stack stack{pays, will_replay};
-    stack.insert(stack.end(), arguments.begin(), arguments.end());
+  IValue call_python(const Call& call, bool pays, bool will_replay) const {
+    c10::Stack stack{pays, will_replay, call.bytes};
+    stack.insert(stack.end(), call.arguments.begin(), call.arguments.end());
     return taking_over([&] {
       python_.callBoxedForDispatchKey(DispatchKey::CPU, stack);
       return std::move(stack.back());

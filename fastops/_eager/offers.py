@@ -19,6 +19,7 @@ from . import cost, dense, gate, index, loss, mode  # noqa: F401  (three of them
 from .takeover import TAKEOVERS, LeftToTorch, Plan, Takeover
 
 _LIBRARY = torch.library.Library("fastops_offer", "DEF")
+_OWN_ORIGINS = re.compile(r"/ATen/|/torch/_native/|/_eager/gate\.cpp")  # torch's, and the gates'
 
 # It is told of every call that could be taken over, with its operand and why it is not.
 Observer = Callable[[Takeover, Tensor, reasons.Reason | None], None]
@@ -42,33 +43,41 @@ def taken() -> Counter[str]:
     return Counter(gate.load().counts())
 
 
+def _is_overridden(op: Any) -> bool:
+    """Whoever replaced torch's kernel may count on its bits, as for batch invariance."""
+    origins = _compat.kernel_origins(op)
+    keys = origins.keys() & {"BackendSelect", "CPU", "CUDA"}
+    return not all(_OWN_ORIGINS.search(origins[key]) for key in keys)
+
+
 def _reason_to_decline(
-    takeover: Takeover, plan: Plan, will_replay: bool, args: Any
+    takeover: Takeover, plan: Plan, will_replay: bool, size: int
 ) -> reasons.Reason | None:
     x = plan.operand
     if x.is_cuda and not _gpu.has_kernels(x.get_device()):
         return reasons.NO_KERNELS
+    if _is_overridden(takeover.op):  # since its gate was opened
+        return reasons.OVERRIDDEN
     if switches.is_forced(takeover.switch):
         return None
-    tensors = [t for t in _compat.pytree.tree_leaves(args) if isinstance(t, Tensor)]
-    if gate.load().bytes_of(tensors) < cost.LEAST_BYTES[x.device.type]:
-        return reasons.TOO_SMALL  # which only an observer is offered
+    if size < cost.LEAST_BYTES[x.device.type]:  # which only an observer is offered
+        return reasons.TOO_SMALL
     if plan.needs_more_memory:
         return reasons.RAISES_PEAK
     return cost.reason_to_decline(plan.estimate, x, will_replay)
 
 
 def _answer(
-    takeover: Takeover, pays: bool, will_replay: bool, /, *args: Any, **kwargs: Any
+    takeover: Takeover, pays: bool, will_replay: bool, size: int, /, *args: Any, **kwargs: Any
 ) -> Tensor | None:
     """None has the gate pass on this call, and all that are like it.
 
     It `pays` if one like it was taken over before. If the gate also `will_replay` it, then it is
-    being recorded.
+    being recorded. `size` is in bytes, as the gate counts them.
     """
     if (plan := takeover.plan(*args, **kwargs)) is None:
         return None
-    reason = None if pays else _reason_to_decline(takeover, plan, will_replay, args)
+    reason = None if pays else _reason_to_decline(takeover, plan, will_replay, size)
     run = plan.run
     if pays and will_replay and plan.operand.is_cuda:
         from .launches import recorded  # a machine with no GPU may have no Triton
@@ -90,7 +99,8 @@ def _answer(
 def _define(number: int, takeover: Takeover) -> str:
     """An op with the arguments of torch's, through which the gate calls Python."""
     arguments = re.findall(r"\((.*)\) ->", _compat.schema_of(takeover.op).replace("(a!)", ""))
-    name = _LIBRARY.define(f"offer_{number}(bool pays, bool replay, {arguments[0]}) -> Tensor?")
+    schema = f"(bool pays, bool replay, int size, {arguments[0]}) -> Tensor?"
+    name = _LIBRARY.define(f"offer_{number}{schema}")
     # After a graph break, Dynamo would try to compile any Python that an op runs.
     _LIBRARY.impl(name, torch.compiler.disable(functools.partial(_answer, takeover)), "CPU")
     return f"{_LIBRARY.ns}::{name}"
@@ -105,8 +115,10 @@ def close_gates() -> None:
 
 def open_gates() -> None:
     close_gates()
-    for arguments in _gates():
-        gate.load().open(*arguments)
+    for op, *settings in _gates():
+        if not _is_overridden(op):
+            name, _, overload = op.name().partition(".")
+            gate.load().open(name, overload, *settings)
 
 
 def forget() -> None:
@@ -125,7 +137,6 @@ def _gates() -> list[tuple[Any, ...]]:
         sees_all = bool(_observers) or switches.is_forced(takeover.switch)
         # Where nothing can be taken over, not even a gate is in the way.
         if switches.is_enabled(takeover.switch) and (sees_all or measured):
-            name, _, overload = takeover.op.name().partition(".")
             sizes = (0, 0) if sees_all else least_bytes
-            gates.append((name, overload, offer, *sizes, not _observers))
+            gates.append((takeover.op, offer, *sizes, not _observers))
     return gates

@@ -6,7 +6,7 @@
 #include <ATen/record_function.h>
 
 #include <exception>
-#include <optional>
+#include <memory>
 #include <unordered_map>
 #include <vector>
 
@@ -88,9 +88,9 @@ class Recorder {
   // For work that it cannot see.
   void abandon() { is_whole_ = false; }
 
-  std::optional<Replay> finish(const IValue& result) {
+  std::shared_ptr<const Replay> finish(const IValue& result) {
     if (!result.isTensor()) {
-      return std::nullopt;
+      return nullptr;
     }
     replay_.result_ = number_of(result.toTensor());
     // A temporary is freed after its last use, so a replay takes no more memory than Python did.
@@ -106,7 +106,7 @@ class Recorder {
         }
       }
     }
-    return is_whole_ ? std::optional(std::move(replay_)) : std::nullopt;
+    return is_whole_ ? std::make_shared<Replay>(std::move(replay_)) : nullptr;
   }
 
   static inline thread_local Recorder* current = nullptr;

@@ -50,6 +50,11 @@ struct LeadingBits {
   }
 };
 
+struct NoSizes : LeadingBits {
+  using LeadingBits::operator();
+  uint64_t operator()(int64_t) const { return 0; }
+};
+
 // Appends `arguments`, with sizes, strides and doubles rounded. Returns whether they are plain.
 template <typename Round>
 bool describe(Arguments arguments, const Round& round, Signature& signature) {
@@ -88,9 +93,10 @@ bool describe(Arguments arguments, const Round& round, Signature& signature) {
   return true;
 }
 
-// It is the same for calls of nearly the same sizes. There is none if an argument is not plain.
-inline std::optional<size_t> rough_hash(Signature signature, Arguments arguments) {
-  if (!describe(arguments, LeadingBits(), signature)) {
+// There is none if an argument is not plain.
+template <typename Round>
+std::optional<size_t> hash_of(Signature signature, Arguments arguments, const Round& round) {
+  if (!describe(arguments, round, signature)) {
     return std::nullopt;
   }
   const auto* bytes = reinterpret_cast<const char*>(signature.data());

@@ -70,5 +70,6 @@ HAS_POLICY = Reason(
     "a selective checkpoint's policy saves the logits", "leave the loss out of the checkpoint"
 )
 NO_KERNELS = Reason("fastops has no kernels for this GPU")
+OVERRIDDEN = Reason("another library has put its own kernel in place of torch's")
 NOT_PLAIN = Reason("it is a tensor subclass, or not dense", "give it plain, dense tensors")
 ROUNDS = Reason("it would skip a rounding that `emulate_precision_casts` asks for")

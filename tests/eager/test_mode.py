@@ -1,5 +1,6 @@
 """The ways to turn eager mode on, what it takes by default, and the tools under it."""
 
+import itertools
 import textwrap
 
 import pytest
@@ -57,6 +58,9 @@ def test_a_few_rows_of_a_large_table_are_left_to_torch():
     [
         lambda table, index: table[index],
         lambda table, index: table.index_select(0, index.int()),
+        lambda table, index: table.view(2, -1, 32).index_add_(
+            -2, index, torch.ones(2, len(index), 32)
+        ),
         lambda table, index: table.index_put_((index,), torch.ones(len(index), 64), True),
     ],
 )
@@ -101,6 +105,36 @@ def test_a_verdict_covers_calls_of_nearly_its_size(monkeypatch):
         for rows in range(1030, 1040):
             assert kernels_run(torch.randn(rows, 64).softmax, 1)
     assert len(asked) == 2  # as replays, and from Python
+
+
+def test_sizes_that_are_always_refused_are_not_judged_for_ever(monkeypatch):
+    asked = []
+    monkeypatch.setattr(offers.cost, "reason_to_decline", lambda *args: asked.append(1) or "no")
+    with fastops.eager():
+        for rows, columns in itertools.product(range(8, 64, 4), repeat=2):
+            torch.empty(rows, columns, 50_000 // (rows * columns)).softmax(1)
+        assert len(asked) == 8
+        large().softmax(1)
+        assert len(asked) == 9
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once")
+@pytest.mark.parametrize(
+    ("name", "key", "comes_first"),
+    [
+        ("logsumexp", "CPU", False),
+        ("logsumexp", "CPU", True),
+        ("logsumexp", "BackendSelect", True),
+        ("cross_entropy_loss", "CompositeImplicitAutograd", True),
+    ],
+)
+def test_the_kernel_of_another_library_is_respected(name, key, comes_first):
+    x, target = large(), torch.randint(48, (64, 1024))
+    fastops.eager(not comes_first)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(name, lambda *args: torch.tensor(42.0), key)
+        with fastops.eager():
+            assert (x.logsumexp(1) if name == "logsumexp" else F.cross_entropy(x, target)) == 42
 
 
 @needs_gpu

@@ -1,5 +1,7 @@
 """A call that repeats is run by the gate, from its recording of what Python did."""
 
+import concurrent.futures
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -117,9 +119,20 @@ def test_sizes_that_keep_changing_are_judged_by_pythons_time(monkeypatch):
         before = offers.taken()["softmax"]
         for rows in range(1030, 1070):
             torch.randn(rows, 64).softmax(1)
-        assert offers.taken()["softmax"] - before == 3
-        torch.randn(1031, 64).softmax(1)
-        assert offers.taken()["softmax"] - before == 4
+        assert offers.taken()["softmax"] - before == 8
+        for rows in (1031, 1038, 1900):
+            torch.randn(rows, 64).softmax(1)
+        assert offers.taken()["softmax"] - before == 9
+
+
+def test_a_new_thread_replays_what_another_recorded(device, forced, trips):
+    x = torch.randn(64, 100, device=device)
+    with forced() as taken, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        expected, _, _ = x.softmax(0), x.softmax(0), trips.clear()
+        actual = pool.submit(x.softmax, 0).result()
+    assert taken["softmax"] == 3
+    assert not trips
+    assert torch.equal(actual, expected)
 
 
 def test_a_replay_takes_no_more_memory_and_keeps_none(device, forced):
